@@ -1,0 +1,303 @@
+"""Explicit vector code for Numba, over generic LLVM vectors that lower to AVX-512, AVX2 or NEON.
+
+A `kernel` is an ordinary Numba function and holds the loops. Its vector steps are `inline` functions: these run once,
+while the kernel compiles, and every operation on a `Vector` emits an instruction. No float operation is fused or
+reordered, so results equal NumPy's bit for bit.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar, cast
+
+import ml_dtypes
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+from numpy.typing import DTypeLike, NDArray
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_INT32 = ir.IntType(32)
+_FLOATS = {2: ir.HalfType(), 4: ir.FloatType()}
+_REVISION = zlib.crc32(__loader__.get_data(__file__))  # type: ignore[name-defined]  # noqa: F821
+
+
+def kernel(function: Function) -> Function:
+    """Compile on first use, to run without the GIL, and keep the result on disk if there is a writable place."""
+    # Numba watches only the kernel's own file. The name of its cache entry has to stand for the code inlined from here.
+    function.__qualname__ += f"_{_REVISION:08x}"
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    try:
+        return cast(Function, numba.njit(cache=True, **options)(function))
+    except RuntimeError:
+        return cast(Function, numba.njit(**options)(function))
+
+
+def inline(returns: types.Type = types.void) -> Callable[[Callable[..., Vector | None]], Callable[..., Any]]:
+    """Make a function of `Vector`s and `Matrix`es callable from kernels, which pass numbers and `Matrix`es."""
+
+    def decorate(step: Callable[..., Vector | None]) -> Callable[..., Any]:
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+            result = step(*_unpack(builder, signature.args[0], arguments[0]))
+            return context.get_dummy_value() if result is None else result.value
+
+        def resolve(context: Any, *arguments: types.Type) -> Any:
+            return returns(types.StarArgTuple.from_types([types.unliteral(kind) for kind in arguments])), emit
+
+        return cast(Callable[..., Any], intrinsic(resolve))
+
+    return decorate
+
+
+def _unpack(builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> Any:
+    if not isinstance(kind, types.BaseTuple):
+        return Vector(builder, value, np.dtype(kind.name))
+    fields = [_unpack(builder, field, builder.extract_value(value, index)) for index, field in enumerate(kind)]
+    return kind.instance_class(*fields) if isinstance(kind, types.BaseNamedTuple) else fields
+
+
+def _llvm_type(dtype: DTypeLike, lanes: int) -> ir.Type:
+    dtype = np.dtype(dtype)
+    item = _FLOATS[dtype.itemsize] if dtype.kind == "f" else ir.IntType(8 * dtype.itemsize)
+    return item if lanes == 1 else ir.VectorType(item, lanes)
+
+
+def _operator(**instructions: str) -> Callable[[Vector, Vector | float], Vector]:
+    """A binary operator, from its instruction for each kind of dtype: signed `i`, unsigned `u` and float `f`."""
+
+    def apply(self: Vector, other: Vector | float) -> Vector:
+        emit = getattr(self.builder, instructions[self.dtype.kind])
+        return self._with(emit(self.value, self.broadcast(other).value))
+
+    return apply
+
+
+@dataclass(frozen=True)
+class Vector:
+    """Numbers of one dtype in registers; a scalar has one lane. Right-hand operands are broadcast."""
+
+    builder: ir.IRBuilder
+    value: ir.Value
+    dtype: np.dtype[Any]
+
+    __add__ = _operator(i="add", u="add", f="fadd")
+    __sub__ = _operator(i="sub", u="sub", f="fsub")
+    __mul__ = _operator(i="mul", u="mul", f="fmul")
+    __truediv__ = _operator(f="fdiv")
+    __floordiv__ = _operator(i="sdiv", u="udiv")
+    __mod__ = _operator(i="srem", u="urem")
+    __and__ = _operator(i="and_", u="and_")
+    __or__ = _operator(i="or_", u="or_")
+    __xor__ = _operator(i="xor", u="xor")
+    __lshift__ = _operator(i="shl", u="shl")
+    __rshift__ = _operator(i="ashr", u="lshr")
+
+    @property
+    def lanes(self) -> int:
+        return getattr(self.value.type, "count", 1)
+
+    def __lt__(self, other: Vector | float) -> Vector:
+        """A mask for `select`; false where either side is NaN."""
+        compare = {"i": "icmp_signed", "u": "icmp_unsigned", "f": "fcmp_ordered"}[self.dtype.kind]
+        return self._with(getattr(self.builder, compare)("<", self.value, self.broadcast(other).value), bool)
+
+    def __abs__(self) -> Vector:
+        return self._call("fabs", self.value.type, self)
+
+    def select(self, if_true: Vector, if_false: Vector | float) -> Vector:
+        return if_true._with(self.builder.select(self.value, if_true.value, if_true.broadcast(if_false).value))
+
+    def minimum(self, other: Vector | float) -> Vector:
+        return (self < other).select(self, other)
+
+    def maximum(self, other: Vector | float) -> Vector:
+        return (self.broadcast(other) < self).select(self, other)
+
+    def with_sign_of(self, other: Vector) -> Vector:
+        return self._call("copysign", self.value.type, self, other)
+
+    def reduce(self, operation: str) -> Vector:
+        """The "min" or "max" of integer lanes."""
+        sign = "s" if self.dtype.kind == "i" else "u"
+        return self._call(f"vector.reduce.{sign}{operation}", self.value.type.element, self)
+
+    def view(self, dtype: DTypeLike) -> Vector:
+        lanes = self.lanes * self.dtype.itemsize // np.dtype(dtype).itemsize
+        return self._with(self.builder.bitcast(self.value, _llvm_type(dtype, lanes)), dtype)
+
+    def astype(self, dtype: DTypeLike) -> Vector:
+        """Convert as C does. Integers do not convert to floats, and only unsigned ones widen."""
+        dtype = np.dtype(dtype)
+        widens = dtype.itemsize > self.dtype.itemsize
+        if self.dtype.kind != "f":
+            emit = self.builder.zext if widens else self.builder.trunc
+        elif dtype.kind == "f":
+            emit = self.builder.fpext if widens else self.builder.fptrunc
+        else:
+            emit = self.builder.fptosi
+        return self._with(emit(self.value, _llvm_type(dtype, self.lanes)), dtype)
+
+    def shuffle(self, order: Iterable[int], other: Vector | None = None) -> Vector:
+        """Pick lanes by index; those of `other` are numbered after this vector's."""
+        indices = [int(index) for index in order]
+        mask = ir.Constant(ir.VectorType(_INT32, len(indices)), indices)
+        return self._with(self.builder.shuffle_vector(self.value, (other or self).value, mask))
+
+    def broadcast(self, other: Vector | float) -> Vector:
+        """`other` in as many lanes as this vector has. A Python number also takes this vector's dtype."""
+        if not isinstance(other, Vector):
+            other = self._with(_llvm_type(self.dtype, 1)(other))
+        if other.lanes == self.lanes:
+            return other
+        single = self.builder.insert_element(ir.VectorType(other.value.type, 1)(None), other.value, _INT32(0))
+        return other._with(single).shuffle([0] * self.lanes)
+
+    def _with(self, value: ir.Value, dtype: DTypeLike | None = None) -> Vector:
+        return Vector(self.builder, value, self.dtype if dtype is None else np.dtype(dtype))
+
+    def _call(self, name: str, returns: ir.Type, *operands: Vector) -> Vector:
+        overload = (f"v{self.lanes}" if self.lanes > 1 else "") + _llvm_type(self.dtype, 1).intrinsic_name
+        signature = ir.FunctionType(returns, [operand.value.type for operand in operands])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}.{overload}")
+        return self._with(self.builder.call(function, [operand.value for operand in operands]))
+
+
+class _Window(NamedTuple):
+    # Integers in Python and in kernels, scalar `Vector`s in inline functions.
+    address: Any
+    stride: Any
+    rows: Any
+    columns: Any
+
+
+class Matrix(_Window):
+    """Borrowed memory with contiguous rows. A subclass is an item format.
+
+    Kernels are compiled once per format, whatever an array's strides, alignment and flags. Nothing checks bounds, but
+    a `ragged` access may run past the end of its row: a load gives zeros there, and a store drops the excess.
+    """
+
+    storage: np.dtype[Any]
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> Matrix:
+        """Describe a 2-D array, which the caller keeps alive."""
+        rows, columns = array.shape
+        stride, step = array.strides
+        if step != array.itemsize and columns > 1 and rows:
+            raise ValueError(f"rows must be contiguous, got shape {array.shape} with strides {array.strides}")
+        return cls(array.ctypes.data, stride, rows, columns)
+
+    @staticmethod
+    def decode(bits: Vector) -> Vector:
+        return bits
+
+    @staticmethod
+    def encode(values: Vector) -> Vector:
+        return values
+
+    def load_bits(self, row: Vector, column: Vector, lanes: int, *, ragged: bool = False) -> Vector:
+        builder, kind = row.builder, _llvm_type(self.storage, lanes)
+        pointer = self._pointer(row, column, kind)
+        if not ragged:
+            return Vector(builder, builder.load(pointer, align=1), self.storage)
+        padded, result = (cgutils.alloca_once(builder, kind) for _ in range(2))
+        with builder.if_else((self.columns - column < lanes).value, likely=False) as (partial, whole):
+            with partial:
+                builder.store(kind(None), padded)
+                self._copy_rest(column, padded, pointer)
+                builder.store(builder.load(padded), result)
+            with whole:
+                builder.store(builder.load(pointer, align=1), result)
+        return Vector(builder, builder.load(result), self.storage)
+
+    def load(self, row: Vector, column: Vector, lanes: int, *, ragged: bool = False) -> Vector:
+        return self.decode(self.load_bits(row, column, lanes, ragged=ragged))
+
+    def store(self, row: Vector, column: Vector, values: Vector, *, ragged: bool = False) -> None:
+        builder, bits = row.builder, self.encode(values)
+        pointer = self._pointer(row, column, bits.value.type)
+        if not ragged:
+            builder.store(bits.value, pointer, align=1)
+            return
+        with builder.if_else((self.columns - column < bits.lanes).value, likely=False) as (partial, whole):
+            with partial:
+                self._copy_rest(column, pointer, cgutils.alloca_once_value(builder, bits.value))
+            with whole:
+                builder.store(bits.value, pointer, align=1)
+
+    def prefetch(self, row: Vector, column: Vector) -> None:
+        """Start fetching a cache line into the second-level cache. Any position is safe."""
+        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(row.builder.module, signature, "llvm.prefetch.p0")
+        for_reading, second_level, data = _INT32(0), _INT32(2), _INT32(1)
+        row.builder.call(function, [self._pointer(row, column, ir.IntType(8)), for_reading, second_level, data])
+
+    def _pointer(self, row: Vector, column: Vector, kind: ir.Type) -> ir.Value:
+        address = self.address + row * self.stride + column * self.storage.itemsize
+        return row.builder.inttoptr(address.value, kind.as_pointer())
+
+    def _copy_rest(self, column: Vector, to: ir.Value, source: ir.Value) -> None:
+        cgutils.raw_memcpy(column.builder, to, source, (self.columns - column).value, self.storage.itemsize)
+
+
+class Bits8(Matrix):
+    storage = np.dtype(np.uint8)
+
+
+class Bits16(Matrix):
+    storage = np.dtype(np.uint16)
+
+
+class Bits32(Matrix):
+    storage = np.dtype(np.uint32)
+
+
+class Float32(Matrix):
+    storage = np.dtype(np.float32)
+
+
+class Float16(Bits16):
+    @staticmethod
+    def decode(bits: Vector) -> Vector:
+        return bits.view(np.float16).astype(np.float32)
+
+    @staticmethod
+    def encode(values: Vector) -> Vector:
+        return values.astype(np.float16).view(np.uint16)
+
+
+class BFloat16(Bits16):
+    @staticmethod
+    def decode(bits: Vector) -> Vector:
+        return (bits.astype(np.uint32) << 16).view(np.float32)
+
+    @staticmethod
+    def encode(values: Vector) -> Vector:
+        bits = values.view(np.uint32)
+        quiet_nan = (bits >> 16) & 0x8000 | 0x7FC0  # rounding a NaN could carry into the sign, or leave an infinity
+        return ((bits & 0x7FFFFFFF) < 0x7F800001).select(shift_rounding(bits, 16), quiet_nan).astype(np.uint16)
+
+
+_FLOAT_FORMATS: dict[np.dtype[Any], type[Matrix]] = {
+    np.dtype(ml_dtypes.bfloat16): BFloat16,
+    np.dtype(np.float16): Float16,
+    np.dtype(np.float32): Float32,
+}
+
+
+def floats(array: NDArray[Any]) -> Matrix:
+    """Describe a 2-D array of bfloat16, float16 or float32, whose items are loaded and stored as float32."""
+    if array.dtype not in _FLOAT_FORMATS:
+        raise TypeError(f"expected bfloat16, float16 or float32, got {array.dtype}")
+    return _FLOAT_FORMATS[array.dtype].of(array)
+
+
+def shift_rounding(bits: Vector, places: int) -> Vector:
+    """`bits >> places`, rounded to nearest even."""
+    return (bits + ((1 << places - 1) - 1) + ((bits >> places) & 1)) >> places
