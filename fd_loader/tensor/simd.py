@@ -301,3 +301,27 @@ def floats(array: NDArray[Any]) -> Matrix:
 def shift_rounding(bits: Vector, places: int) -> Vector:
     """`bits >> places`, rounded to nearest even."""
     return (bits + ((1 << places - 1) - 1) + ((bits >> places) & 1)) >> places
+
+
+_MAGNITUDE_LANES = 128
+
+
+@kernel
+def largest_magnitude(matrix: Matrix, rows: range, columns: range) -> np.float32:
+    """Of 16-bit floats; NaN if there is one. `columns` ends with the row or spans a multiple of 128."""
+    # Without their signs, floats order as their bits do, with NaN above infinity.
+    bits = np.uint16(0)
+    for row in rows:
+        for column in range(columns.start, columns.stop, _MAGNITUDE_LANES):
+            bits = max(bits, _largest_magnitude_bits(matrix, row, column))
+    return np.float32(_decode(matrix, bits))
+
+
+@inline(types.uint16)
+def _largest_magnitude_bits(matrix: Matrix, row: Vector, column: Vector) -> Vector:
+    return (matrix.load_bits(row, column, _MAGNITUDE_LANES, ragged=True) & 0x7FFF).reduce("max")
+
+
+@inline(types.float32)
+def _decode(matrix: Matrix, bits: Vector) -> Vector:
+    return matrix.decode(bits)
