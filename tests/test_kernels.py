@@ -1,4 +1,5 @@
 import itertools
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,12 @@ def window(rng, rows, columns, dtype):
 def cast(values, dtype):
     with np.errstate(all="ignore"):
         return values.astype(np.float32).astype(dtype)
+
+
+def run(script, **environment):
+    tests = Path(__file__).parent
+    environment["PYTHONPATH"] = os.pathsep.join([str(tests), str(tests.parent)])
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | environment)
 
 
 def assert_same_floats(actual, expected):
@@ -107,6 +114,15 @@ def test_convert_refuses_integers():
         convert(np.zeros((1, 1), np.int16), np.zeros((1, 1), np.float16))
 
 
+def test_convert_on_a_cpu_without_float16_instructions(tmp_path):
+    script = """
+import numpy as np, test_kernels
+test_kernels.test_convert_rounds_as_numpy_does(np.float16, np.float32)
+test_kernels.test_convert_rounds_as_numpy_does(np.float32, np.float16)
+"""
+    run(script, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path))
+
+
 def test_kernels_run_without_a_cache_folder():
     script = """
 import numba.core.caching, numpy as np
@@ -116,4 +132,4 @@ out = np.zeros((1, 3), np.float16)
 convert(np.ones((1, 3), np.float32), out)
 assert out.all()
 """
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[1])
+    run(script)

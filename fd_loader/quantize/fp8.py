@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_loader.tensor.simd import Bits8, Matrix, Vector, floats, inline, kernel, largest_magnitude, shift_rounding
+from fd_loader.tensor.simd import Bits8, Matrix, Vector, floats, inline, kernel, largest_magnitude, narrow_float
 
 _BLOCK = 128
 _LANES = 64
@@ -37,13 +37,7 @@ class _Float8(Bits8):
 
     @staticmethod
     def encode(values: Vector) -> Vector:
-        magnitude = abs(values)
-        # 23 fraction bits become 3, and the exponent's bias goes from 127 to 7.
-        normal = shift_rounding(magnitude.view(np.uint32) - ((127 - 7) << 23), 23 - 3)
-        # Subnormals count in steps of 2**-9, which is the spacing of float32 at 2**14.
-        subnormal = (magnitude + 2.0**14).view(np.uint32)
-        sign = (values.view(np.uint32) >> 24) & 0x80
-        return ((magnitude < 2.0**-6).select(subnormal, normal) | sign).astype(np.uint8)
+        return narrow_float(values, exponent=4, fraction=3).astype(np.uint8)
 
 
 @kernel

@@ -136,7 +136,7 @@ def _quantize_group_tile(
     weight: Matrix, codes: _Codes, scales: Matrix, row: Vector, index: Vector, column: Vector
 ) -> None:
     quotient = weight.load(row, column, _TILE) / _divisor(scales.load(row, index, 1))
-    quotient = weight.decode(weight.encode(quotient))  # FastDeploy divides in the weight's dtype
+    quotient = weight.round(quotient)  # FastDeploy divides in the weight's dtype
     clamped = quotient.maximum(-codes.bound - 1).minimum(codes.bound)
     codes.store(row, column // codes.per_byte, (clamped + _ROUNDER).view(np.int32))
 

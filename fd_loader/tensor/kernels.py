@@ -45,22 +45,43 @@ def _check_writable(out: NDArray[Any]) -> None:
 
 @kernel
 def _transpose(source: Matrix, out: Matrix, side: int) -> None:
-    # At a ragged edge the last tile steps back and overlaps its neighbour.
-    for column in range(0, source.columns, side):
-        for row in range(0, source.rows, side):
-            _transpose_tile(source, out, min(row, source.rows - side), min(column, source.columns - side))
+    # A tile that would cross an edge moves inwards and overlaps its neighbour.
+    for left in range(_line_start(source, side), source.columns, side):
+        column = min(max(left, 0), source.columns - side)
+        for top in range(_line_start(out, side), source.rows, side):
+            _transpose_tile(source, out, min(max(top, 0), source.rows - side), column)
+
+
+@kernel
+def _line_start(matrix: Matrix, side: int) -> int:
+    """The column, zero or negative, from which tiles cover whole cache lines, if all rows agree on one."""
+    return 0 if matrix.stride % _LINE else -int(matrix.address % _LINE * side // _LINE)
 
 
 @inline()
 def _transpose_tile(source: Matrix, out: Matrix, row: Vector, column: Vector) -> None:
+    # A tile is 4 by 4 squares with rows of 16 bytes. Shuffles within 16 bytes are cheap on every CPU, so each square
+    # is transposed where it is, and then the squares' rows move whole.
     side = _LINE // source.storage.itemsize
-    lines = [source.load(row + index, column, side) for index in range(side)]
-    halves = np.arange(2 * side).reshape(2, side).T.reshape(2, side)
-    for _ in range(side.bit_length() - 1):
-        lines = [a.shuffle(half, b) for a, b in zip(lines, lines[side // 2 :]) for half in halves]
-    for index, line in enumerate(lines):
-        out.prefetch(column + (index + side), row)
-        out.store(column + index, row, line)
+    square = side // 4
+    lanes = np.arange(2 * side)  # of two lines
+    zip_items = lanes.reshape(2, 4, 2, square // 2).transpose(2, 1, 3, 0).reshape(2, side)
+    zip_squares = lanes.reshape(2, 2, 2, square).transpose(1, 2, 0, 3).reshape(2, side)
+    bands = [
+        _zip_rounds([source.load(row + top + index, column, side) for index in range(square)], zip_items)
+        for top in range(0, side, square)
+    ]
+    for index in range(square):
+        for band, line in enumerate(_zip_rounds([lines[index] for lines in bands], zip_squares)):
+            out.store(column + band * square + index, row, line)
+
+
+def _zip_rounds(lines: list[Vector], halves: NDArray[Any]) -> list[Vector]:
+    """Transpose n lines in log2(n) perfect shuffles. `halves` are the two lane orders that interleave a pair."""
+    middle = len(lines) // 2
+    for _ in range(middle.bit_length()):
+        lines = [lines[index].shuffle(half, lines[middle + index]) for index in range(middle) for half in halves]
+    return lines
 
 
 @kernel

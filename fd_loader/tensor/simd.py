@@ -5,8 +5,12 @@ while the kernel compiles, and every operation on a `Vector` emits an instructio
 reordered, so results equal NumPy's bit for bit.
 """
 
+# Numba's code generation helpers have no annotations.
+# mypy: allow-untyped-calls
+
 from __future__ import annotations
 
+import pkgutil
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -17,21 +21,23 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy.typing import DTypeLike, NDArray
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_MAGNITUDE_LANES = 128
 _INT32 = ir.IntType(32)
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType()}
-_REVISION = zlib.crc32(__loader__.get_data(__file__))  # type: ignore[name-defined]  # noqa: F821
+_REVISION = zlib.crc32(pkgutil.get_data(__name__, "simd.py") or b"")
 
 
 def kernel(function: Function) -> Function:
     """Compile on first use, to run without the GIL, and keep the result on disk if there is a writable place."""
     # Numba watches only the kernel's own file. The name of its cache entry has to stand for the code inlined from here.
     function.__qualname__ += f"_{_REVISION:08x}"
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     try:
         return cast(Function, numba.njit(cache=True, **options)(function))
     except RuntimeError:
@@ -54,11 +60,12 @@ def inline(returns: types.Type = types.void) -> Callable[[Callable[..., Vector |
     return decorate
 
 
-def _unpack(builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> Any:
-    if not isinstance(kind, types.BaseTuple):
+def _unpack(builder: ir.IRBuilder, kind: Any, value: ir.Value) -> Any:
+    """An argument of a Numba type as a `Vector`, a `Matrix` or a list of those."""
+    if isinstance(kind, types.Number):
         return Vector(builder, value, np.dtype(kind.name))
     fields = [_unpack(builder, field, builder.extract_value(value, index)) for index, field in enumerate(kind)]
-    return kind.instance_class(*fields) if isinstance(kind, types.BaseNamedTuple) else fields
+    return kind.instance_class(*fields) if hasattr(kind, "instance_class") else fields
 
 
 def _llvm_type(dtype: DTypeLike, lanes: int) -> ir.Type:
@@ -201,6 +208,11 @@ class Matrix(_Window):
     def encode(values: Vector) -> Vector:
         return values
 
+    @classmethod
+    def round(cls, values: Vector) -> Vector:
+        """Finite `values` as they would be after a store and a load."""
+        return cls.decode(cls.encode(values))
+
     def load_bits(self, row: Vector, column: Vector, lanes: int, *, ragged: bool = False) -> Vector:
         builder, kind = row.builder, _llvm_type(self.storage, lanes)
         pointer = self._pointer(row, column, kind)
@@ -231,13 +243,6 @@ class Matrix(_Window):
             with whole:
                 builder.store(bits.value, pointer, align=1)
 
-    def prefetch(self, row: Vector, column: Vector) -> None:
-        """Start fetching a cache line into the second-level cache. Any position is safe."""
-        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(row.builder.module, signature, "llvm.prefetch.p0")
-        for_reading, second_level, data = _INT32(0), _INT32(2), _INT32(1)
-        row.builder.call(function, [self._pointer(row, column, ir.IntType(8)), for_reading, second_level, data])
-
     def _pointer(self, row: Vector, column: Vector, kind: ir.Type) -> ir.Value:
         address = self.address + row * self.stride + column * self.storage.itemsize
         return row.builder.inttoptr(address.value, kind.as_pointer())
@@ -265,11 +270,19 @@ class Float32(Matrix):
 class Float16(Bits16):
     @staticmethod
     def decode(bits: Vector) -> Vector:
-        return bits.view(np.float16).astype(np.float32)
+        if _has_float16_instructions():
+            return bits.view(np.float16).astype(np.float32)
+        wide = bits.astype(np.uint32)
+        magnitude = ((wide & 0x7FFF) << 13).view(np.float32) * 2.0 ** (127 - 15)
+        finite = magnitude.view(np.uint32)
+        return ((magnitude < 2.0**16).select(finite, finite | 0x7F800000) | (wide & 0x8000) << 16).view(np.float32)
 
     @staticmethod
     def encode(values: Vector) -> Vector:
-        return values.astype(np.float16).view(np.uint16)
+        if _has_float16_instructions():
+            return values.astype(np.float16).view(np.uint16)
+        capped = abs(values).minimum(2.0**16).with_sign_of(values)  # 2**16 has the bits of infinity
+        return _not_nan(values).select(narrow_float(capped, exponent=5, fraction=10), 0x7E00).astype(np.uint16)
 
 
 class BFloat16(Bits16):
@@ -281,7 +294,11 @@ class BFloat16(Bits16):
     def encode(values: Vector) -> Vector:
         bits = values.view(np.uint32)
         quiet_nan = (bits >> 16) & 0x8000 | 0x7FC0  # rounding a NaN could carry into the sign, or leave an infinity
-        return ((bits & 0x7FFFFFFF) < 0x7F800001).select(shift_rounding(bits, 16), quiet_nan).astype(np.uint16)
+        return _not_nan(values).select(_shift_rounding(bits, 16), quiet_nan).astype(np.uint16)
+
+    @classmethod
+    def round(cls, values: Vector) -> Vector:
+        return (_shift_rounding(values.view(np.uint32), 16) << 16).view(np.float32)
 
 
 _FLOAT_FORMATS: dict[np.dtype[Any], type[Matrix]] = {
@@ -298,12 +315,34 @@ def floats(array: NDArray[Any]) -> Matrix:
     return _FLOAT_FORMATS[array.dtype].of(array)
 
 
-def shift_rounding(bits: Vector, places: int) -> Vector:
+def narrow_float(values: Vector, exponent: int, fraction: int) -> Vector:
+    """Round float32 to nearest even in a format with fields of these widths, whose range it must not exceed.
+
+    The result is in the low bits of uint32 lanes; the bits above are arbitrary.
+    """
+    bias = (1 << exponent - 1) - 1
+    smallest_normal = 2.0 ** (1 - bias)
+    magnitude = abs(values)
+    normal = _shift_rounding(magnitude.view(np.uint32) - ((127 - bias) << 23), 23 - fraction)
+    # At the size of this sum, float32 is spaced as the subnormals are, so the addition does the rounding.
+    subnormal = (magnitude + smallest_normal * 2 ** (23 - fraction)).view(np.uint32)
+    sign = (values.view(np.uint32) >> 31) << exponent + fraction
+    return (magnitude < smallest_normal).select(subnormal, normal) | sign
+
+
+def _not_nan(values: Vector) -> Vector:
+    return abs(values).view(np.uint32) < 0x7F800001
+
+
+def _has_float16_instructions() -> bool:
+    """Without them LLVM calls library routines that Numba does not link, and the process crashes."""
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return triple.startswith(("aarch64", "arm64")) or "+f16c" in features
+
+
+def _shift_rounding(bits: Vector, places: int) -> Vector:
     """`bits >> places`, rounded to nearest even."""
     return (bits + ((1 << places - 1) - 1) + ((bits >> places) & 1)) >> places
-
-
-_MAGNITUDE_LANES = 128
 
 
 @kernel
