@@ -1,0 +1,39 @@
+PYTHON ?= python3
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+LAYOUT = --data-parallel-size 4 --enable-expert-parallel
+
+DEMO = .venv/demo
+TEST = .venv/test
+
+.PHONY: demo test lint benchmark clean
+
+demo: $(DEMO)/installed
+	$(DEMO)/bin/fd-loader inspect "$(MODEL)" $(LAYOUT)
+	$(DEMO)/bin/fd-loader load "$(MODEL)" $(LAYOUT) --framework paddle
+
+test: $(TEST)/installed
+	$(TEST)/bin/python -m pytest $(ARGS)
+
+lint: $(TEST)/installed
+	$(TEST)/bin/ruff check .
+	$(TEST)/bin/ruff format --check .
+	$(TEST)/bin/mypy
+	$(TEST)/bin/lint-imports
+
+benchmark: $(TEST)/installed
+	$(TEST)/bin/pip install --quiet -r requirements/benchmark.txt
+	$(TEST)/bin/python tools/benchmark.py $(ARGS)
+
+clean:
+	rm -rf .venv build *.egg-info
+
+$(DEMO)/installed: setup.py
+	$(PYTHON) -m venv $(DEMO)
+	$(DEMO)/bin/pip install --quiet --no-compile -e ".[cpu,hub]"
+	touch $@
+
+$(TEST)/installed: setup.py requirements/test.txt requirements/no-deps.txt
+	$(PYTHON) -m venv $(TEST)
+	$(TEST)/bin/pip install --quiet --no-compile -e ".[hub]" -r requirements/test.txt
+	$(TEST)/bin/pip install --quiet --no-compile --no-deps -r requirements/no-deps.txt
+	touch $@

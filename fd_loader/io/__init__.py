@@ -1,0 +1,1 @@
+"""Moving bytes between files and memory at the speed of the device."""

@@ -1,0 +1,52 @@
+"""The Linux system calls that Python does not offer in the form we need."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import mmap
+import os
+from ctypes import c_int, c_int64, c_size_t, c_void_p
+
+PAGE = mmap.PAGESIZE
+
+# These calls return within microseconds. Handing the GIL over and back would cost more than they do.
+_quick = ctypes.PyDLL(None)
+_quick.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_int64]
+_quick.mmap.restype = ctypes.c_ssize_t
+_quick.munmap.argtypes = [c_void_p, c_size_t]
+_quick.mincore.argtypes = [c_void_p, c_size_t, c_void_p]
+
+_slow = ctypes.CDLL(None, use_errno=True)
+_slow.fallocate.argtypes = [c_int, c_int, c_int64, c_int64]
+
+
+class Residency:
+    """Tells which pages of a file are in the page cache, through a mapping that is never touched.
+
+    Where the kernel will not tell (the file cannot be mapped, or belongs to another user), all are.
+    """
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._size = size
+        self._address = _quick.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+
+    def holds(self, offset: int) -> bool:
+        if self._address == -1:
+            return True
+        answer = ctypes.c_ubyte()
+        failed = _quick.mincore(self._address + offset - offset % PAGE, 1, ctypes.byref(answer))
+        return bool(failed or answer.value & 1)
+
+    def close(self) -> None:
+        if self._address != -1:
+            _quick.munmap(self._address, self._size)
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Allocate a file's blocks ahead, so that a full disk shows at once and direct writes run in parallel.
+
+    `os.posix_fallocate` would instead write to every block on file systems that cannot do this.
+    """
+    if _slow.fallocate(descriptor, 0, 0, size) and (code := ctypes.get_errno()) != errno.EOPNOTSUPP:
+        raise OSError(code, os.strerror(code))

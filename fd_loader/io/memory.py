@@ -1,0 +1,122 @@
+"""Host memory for tensors and buffers.
+
+First touching memory costs more than reading a cached file into it. So memory comes from huge pages, which
+fault 512 times less often, and what a consumer drops during a load is handed out again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import mmap
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fd_loader.io.libc import PAGE
+
+Array = NDArray[Any]
+MiB = 1 << 20
+
+_ALIGNMENT = 64  # what Paddle's own CPU allocator gives
+_SMALL = 64 << 10  # below this, whole pages would waste too much
+_ARENA = 64 * MiB
+_SPARE = 64 * MiB
+
+_Region = tuple[mmap.mmap, int]
+
+
+def address(array: Array) -> int:
+    """Where a writable, contiguous, non-empty array starts; several times quicker than `array.ctypes.data`."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(raw(array).data))
+
+
+def raw(array: Array) -> Array:
+    """The bytes of a contiguous array, sharing its memory."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def at_address(start: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An array over host memory that someone else owns, and must keep alive."""
+    size = math.prod(shape) * dtype.itemsize
+    return np.ndarray(shape, dtype, _Anything.from_address(start)) if size else np.empty(shape, dtype)
+
+
+_Anything: Any = ctypes.c_char * (1 << 46)  # one type for every size: ctypes builds and keeps a class for each
+
+
+class Allocator:
+    """Arrays that own their pages: each gives them back when it dies, whatever becomes of its neighbours."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # an array can be collected, and so released, in the middle of any call
+        self._arena: mmap.mmap | None = None
+        self._used = 0
+        self._spare: dict[int, list[_Region]] = {}
+        self._spare_bytes = 0
+        self._spare_limit = _SPARE
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size >= _SMALL:
+            return np.ndarray(shape, dtype, self.pages(size))
+        padded = bytearray(size + _ALIGNMENT)
+        return np.ndarray(shape, dtype, padded, -ctypes.addressof(ctypes.c_char.from_buffer(padded)) % _ALIGNMENT)
+
+    def pages(self, size: int) -> Array:
+        """`size` bytes that start on a page boundary."""
+        rounded = size + -size % PAGE
+        with self._lock:
+            if spare := self._spare.get(rounded):
+                region = spare.pop()
+                self._spare_bytes -= rounded
+            else:
+                region = self._carve(rounded)
+        array = np.frombuffer(region[0], np.uint8, size, region[1])
+        weakref.finalize(array, self._release, region, rounded).atexit = False
+        return array
+
+    def close(self) -> None:
+        """Stop keeping memory for reuse. Arrays that were handed out stay valid."""
+        with self._lock:
+            self._spare_limit = 0
+            self._arena = None
+            self._drop_spare()
+
+    def _carve(self, size: int) -> _Region:
+        if size > _ARENA // 4:
+            return _huge_pages(size), 0
+        if self._arena is None or self._used + size > _ARENA:
+            self._arena, self._used = _huge_pages(_ARENA), 0
+        self._used += size
+        return self._arena, self._used - size
+
+    def _release(self, region: _Region, size: int) -> None:
+        # Waiting could deadlock a forked child, whose copy of the lock may belong to a thread that it lacks.
+        if size > self._spare_limit or not self._lock.acquire(blocking=False):
+            region[0].madvise(mmap.MADV_DONTNEED, region[1], size)
+            return
+        try:
+            if self._spare_bytes + size > self._spare_limit:
+                self._drop_spare()
+            self._spare.setdefault(size, []).append(region)
+            self._spare_bytes += size
+        finally:
+            self._lock.release()
+
+    def _drop_spare(self) -> None:
+        spare, self._spare, self._spare_bytes = self._spare, {}, 0
+        for size, regions in spare.items():
+            for arena, offset in regions:
+                arena.madvise(mmap.MADV_DONTNEED, offset, size)
+
+
+def _huge_pages(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel built without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory

@@ -1,0 +1,177 @@
+"""Reading byte ranges into memory by the quickest route.
+
+Cached bytes are copied from the page cache. Others bypass it, because filling it is slower than a fast disk.
+On slow storage they go through it after all: that costs nothing there, and restarts and other ranks gain.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import resource
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import numpy as np
+
+from fd_loader.errors import LoaderError, os_errors
+from fd_loader.io.files import File
+from fd_loader.io.libc import PAGE, Residency
+from fd_loader.io.memory import Array, address
+
+Observer = Callable[[File, int, Array], None]
+"""Called on the reading thread with the file, the offset and the bytes of each finished read."""
+
+_DIRECT_FROM = 128 << 10
+_FAST_STORAGE = 2.5e9  # bytes a second; about what buffered reads keep up with
+_GRACE = 0.02  # seconds of waiting that are not yet held against the storage
+_SLOW_REQUEST = 0.0005  # seconds beyond the time that the request's bytes take on fast storage
+
+
+class _Handle:
+    """A file's descriptors. They close with the last reference, so eviction never pulls one from under a read."""
+
+    def __init__(self, file: File) -> None:
+        resources = ExitStack()
+        self.close = weakref.finalize(self, resources.close)
+        self.buffered = os.open(file.path, os.O_RDONLY)
+        resources.callback(os.close, self.buffered)
+        file.check_unchanged(os.fstat(self.buffered))
+        os.posix_fadvise(self.buffered, 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead into other ranks' bytes
+        self.residency = Residency(self.buffered, file.size)
+        resources.callback(self.residency.close)
+        self.direct: int | None
+        try:
+            self.direct = os.open(file.path, os.O_RDONLY | os.O_DIRECT)
+        except OSError:  # the file system has no direct I/O, or descriptors are short
+            self.direct = None
+        else:
+            resources.callback(os.close, self.direct)
+            file.check_unchanged(os.fstat(self.direct))
+
+
+class _Speedometer:
+    """Judges storage by the time for which direct reads were outstanding and the CPU had nothing to do for them."""
+
+    def __init__(self) -> None:
+        self.fast = True
+        self._lock = threading.Lock()
+        self._in_flight = 0
+        self._since = 0.0
+        self._credit = _GRACE
+
+    def start(self) -> float:
+        self._account(1, 0.0)
+        return time.thread_time()
+
+    def stop(self, started: float, size: int) -> None:
+        self._account(-1, size / _FAST_STORAGE + time.thread_time() - started)
+
+    def _account(self, change: int, earned: float) -> None:
+        with self._lock:
+            now = time.perf_counter()
+            self._credit += earned - (now - self._since if self._in_flight else 0.0)
+            self._since = now
+            self._in_flight += change
+            self.fast = self._credit > 0
+
+
+class Reader:
+    """Reads for one load, from any number of threads."""
+
+    def __init__(self, observer: Observer | None = None) -> None:
+        self.waits = 0
+        """How many requests waited for storage. While this grows, more of them in flight would help."""
+        self._observer = observer
+        self._lock = threading.Lock()
+        self._recent: dict[File, _Handle] = {}
+        self._alive: weakref.WeakSet[_Handle] = weakref.WeakSet()
+        self._touched: set[File] = set()
+        self._most_open = max(1, min(64, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16))
+        self._storage = _Speedometer()
+
+    def read(self, file: File, offset: int, out: Array) -> None:
+        """Fill the contiguous bytes `out` from `offset` on."""
+        size = len(out)
+        try:
+            handle = self._recent.get(file) or self._open(file)
+            cold = size >= _DIRECT_FROM and not handle.residency.holds(offset + size // 2)
+            began = time.perf_counter()
+            if not (cold and self._storage.fast and self._read_direct(handle, offset, out)):
+                _read_buffered(handle, file, offset, out)
+        except OSError as error:
+            raise LoaderError(f"cannot read {file.path} at byte {offset}: {error.strerror or error}") from error
+        if cold or time.perf_counter() - began > _SLOW_REQUEST + size / _FAST_STORAGE:
+            self.waits += 1
+        if self._observer:
+            self._observer(file, offset, out)
+
+    def check_unchanged(self) -> None:
+        """Refuse a load during which one of its files was rewritten: it may have mixed old and new bytes."""
+        for file in self._touched:
+            with os_errors("read", file.path):
+                file.check_unchanged(file.path.stat())
+
+    def close(self) -> None:
+        self._recent.clear()
+        for handle in list(self._alive):
+            handle.close()
+
+    def _open(self, file: File) -> _Handle:
+        with self._lock:
+            if file not in self._recent:
+                if len(self._recent) >= self._most_open:
+                    del self._recent[next(iter(self._recent))]
+                self._recent[file] = handle = _Handle(file)
+                self._alive.add(handle)
+                self._touched.add(file)
+            return self._recent[file]
+
+    def _read_direct(self, handle: _Handle, offset: int, out: Array) -> bool:
+        """Read past the page cache, in one request and without a staging buffer. False if that cannot be done.
+
+        Direct I/O moves whole pages to aligned addresses. The pages that cover the range land in the aligned
+        interior of `out` and overflow into `tail`; then the bytes slide to where they belong:
+
+            file   |..lead..====================|======....|
+            out        [--|..lead..====================|-]     tail  |======....|
+        """
+        descriptor = handle.direct
+        if descriptor is None:
+            return False
+        size, lead = len(out), offset % PAGE
+        skip = -address(out) % PAGE
+        interior = (size - skip) // PAGE * PAGE
+        landed = interior - lead
+        buffers = [out[skip : skip + interior].data]
+        if rest := size - landed:
+            spare = np.empty(4 * PAGE, np.uint8)
+            tail = spare[-address(spare) % PAGE :][: rest + -rest % PAGE]
+            buffers.append(tail.data)
+        started = self._storage.start()
+        try:
+            if os.preadv(descriptor, buffers, offset - lead) < lead + size:
+                return False
+            if skip + lead:
+                out[:landed] = out[skip + lead : skip + interior]
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EFAULT):  # blocks larger than a page; device-mapped memory
+                raise
+            handle.direct = None
+            return False
+        finally:
+            self._storage.stop(started, size)
+        if rest:
+            out[landed:] = tail[:rest]
+        return True
+
+
+def _read_buffered(handle: _Handle, file: File, offset: int, out: Array) -> None:
+    done = os.preadv(handle.buffered, [out.data], offset)
+    while done < len(out):
+        if not (count := os.preadv(handle.buffered, [out[done:].data], offset + done)):
+            raise LoaderError(f"{file.path} was cut short while loading: it ends before byte {offset + len(out)}")
+        done += count

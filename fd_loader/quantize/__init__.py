@@ -1,0 +1,1 @@
+"""Quantizers that give the bytes a FastDeploy server computes for itself."""

@@ -1,0 +1,58 @@
+"""Copying between arrays whatever their strides and types, with Numba's kernels where NumPy is slow."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fd_loader.io.memory import Array
+from fd_loader.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
+
+_KERNELS_FROM = 1 << 15  # elements of a matrix; small models never pay for importing Numba
+_CONVERTIBLE = (BFLOAT16, FLOAT16, FLOAT32)
+_BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
+
+def copy(source: Array, out: Array) -> None:
+    """`out[...] = source`."""
+    if source.size >= _KERNELS_FROM and _copy_with_kernels(source, out):
+        return
+    if source.dtype == out.dtype and (bits := _BITS.get(out.itemsize)):
+        source, out = source.view(bits), out.view(bits)  # ml_dtypes' types are copied one element at a time
+    np.copyto(out, source, casting="unsafe")
+
+
+def _copy_with_kernels(source: Array, out: Array) -> bool:
+    cast = source.dtype != out.dtype
+    if source.itemsize > 4 or (cast and not (source.dtype in _CONVERTIBLE and out.dtype in _CONVERTIBLE)):
+        return False
+    read_along, write_along = _dense_axis(source), _dense_axis(out)
+    if read_along is None or write_along is None or (read_along == write_along and not cast):
+        return False
+
+    # Both arrays as stacks of matrices, in which the rows of `out` are dense.
+    inner = [write_along] if read_along == write_along else [read_along, write_along]
+    order = sorted((axis for axis in range(out.ndim) if axis not in inner), key=out.shape.__getitem__) + inner
+    source, out = np.atleast_2d(source.transpose(order), out.transpose(order))
+    if out.shape[-2] * out.shape[-1] < _KERNELS_FROM // 8:
+        return False
+
+    from fd_loader.tensor import kernels
+
+    for index in np.ndindex(out.shape[:-2]):
+        matrix, window = source[index], out[index]
+        if read_along == write_along:
+            kernels.convert(matrix, window)
+        elif cast:
+            converted = np.empty(matrix.T.shape, out.dtype)
+            kernels.convert(matrix.T, converted)
+            kernels.transpose(converted, window)
+        else:
+            kernels.transpose(matrix.T, window)
+    return True
+
+
+def _dense_axis(array: Array) -> int | None:
+    for axis, stride in enumerate(array.strides):
+        if stride == array.itemsize and array.shape[axis] > 1:
+            return axis
+    return None

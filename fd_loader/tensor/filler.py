@@ -1,0 +1,138 @@
+"""Filling arrays from lazy tensors, on the calling thread."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Iterable
+from types import TracebackType
+
+from fd_loader.io.files import File
+from fd_loader.io.memory import Allocator, Array, MiB, raw
+from fd_loader.io.reader import Observer, Reader
+from fd_loader.tensor.copying import copy
+from fd_loader.tensor.lazy import LazyTensor, View
+from fd_loader.tensor.pieces import PIECE, Piece, pieces
+from fd_loader.tensor.sources import Computation, Output
+
+_SMALL = 64 << 10  # views below this share a request with their neighbours in the file
+_NEAR = 256  # bytes between neighbours; a pickle puts about this much between its arrays
+_KEPT = 96 * MiB
+
+
+class Filler:
+    """What the threads of one load share: open files, memory, and computed results that are still to be asked for."""
+
+    def __init__(self, observer: Observer | None = None) -> None:
+        self.reader = Reader(observer)
+        self.allocator = Allocator()
+        self._staging: list[Array] = []
+        self._lock = threading.Lock()
+        self._running: dict[Computation, threading.Lock] = {}
+        self._kept: dict[tuple[Computation, int], Array] = {}
+        self._kept_bytes = 0
+
+    def __enter__(self) -> Filler:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, trace: TracebackType | None) -> None:
+        self.reader.close()
+        self.allocator.close()
+        self._staging.clear()
+        self._kept.clear()
+        if kind is None:
+            self.reader.check_unchanged()
+
+    def empty_like(self, tensor: LazyTensor) -> Array:
+        return self.allocator.empty(tensor.shape, tensor.dtype)
+
+    def fetch(self, tensor: LazyTensor) -> Array:
+        """The tensor as a new, contiguous array."""
+        out = self.empty_like(tensor)
+        self.fill(tensor, out)
+        return out
+
+    def fill(self, tensor: LazyTensor, out: Array) -> None:
+        self.fill_pieces(pieces(tensor, out))
+
+    def fill_pieces(self, work: Iterable[Piece]) -> None:
+        small: dict[File, list[Piece]] = {}
+        for piece in work:
+            view, out = piece
+            source = view.source
+            if not isinstance(source, File):
+                if isinstance(source, Output):
+                    self._compute(source, view, out)
+                else:
+                    copy(view.over(source), out)
+            elif (extent := view.extent) < _SMALL:
+                small.setdefault(source, []).append(piece)
+            elif view.is_verbatim and out.flags.c_contiguous:
+                self.reader.read(source, view.offset, raw(out))
+            else:
+                self._read_staged(source, view.offset, view.offset + extent, [piece])
+        for file, group in small.items():
+            self._read_small(file, group)
+
+    def _read_small(self, file: File, work: list[Piece]) -> None:
+        work.sort(key=lambda piece: piece[0].offset)
+        first, start, stop = 0, work[0][0].offset, work[0][0].offset
+        for index, (view, _) in enumerate(work):
+            end = view.offset + view.extent
+            if view.offset > stop + _NEAR or end > start + PIECE:
+                self._read_staged(file, start, stop, work[first:index])
+                first, start = index, view.offset
+            stop = max(stop, end)
+        self._read_staged(file, start, stop, work[first:])
+
+    def _read_staged(self, file: File, start: int, stop: int, work: list[Piece]) -> None:
+        try:
+            staging = self._staging.pop()
+        except IndexError:
+            staging = self.allocator.pages(PIECE)
+        self.reader.read(file, start, staging[: stop - start])
+        for view, out in work:
+            copy(view.over(staging, start), out)
+        self._staging.append(staging)
+
+    def _compute(self, source: Output, view: View, out: Array) -> None:
+        """Run a computation unless its result is kept from a run for another of its outputs, or another window."""
+        computation, wanted = source.computation, source.index
+        whole = view.is_verbatim and view.nbytes == _size(computation, wanted)
+        with self._running.setdefault(computation, threading.Lock()):
+            result = self._take((computation, wanted))
+            if result is None:
+                in_place = whole and out.flags.c_contiguous
+                outputs = [
+                    out.reshape(shape) if in_place and index == wanted else self.allocator.empty(shape, dtype)
+                    for index, (shape, dtype) in enumerate(computation.outputs)
+                ]
+                computation.function(self, *outputs)
+                for index, output in enumerate(outputs):
+                    if index != wanted:
+                        self._keep((computation, index), output)
+                if in_place:
+                    return
+                result = outputs[wanted]
+            if view.nbytes // view.dtype.itemsize < result.size:
+                self._keep((computation, wanted), result)
+        copy(view.over(raw(result)), out)
+
+    def _take(self, key: tuple[Computation, int]) -> Array | None:
+        with self._lock:
+            result = self._kept.pop(key, None)
+            self._kept_bytes -= 0 if result is None else result.nbytes
+            return result
+
+    def _keep(self, key: tuple[Computation, int], result: Array) -> None:
+        self._take(key)
+        with self._lock:
+            while self._kept and self._kept_bytes + result.nbytes > _KEPT:
+                self._kept_bytes -= self._kept.pop(next(iter(self._kept))).nbytes
+            self._kept[key] = result
+            self._kept_bytes += result.nbytes
+
+
+def _size(computation: Computation, index: int) -> int:
+    shape, dtype = computation.outputs[index]
+    return math.prod(shape) * dtype.itemsize

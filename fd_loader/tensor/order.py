@@ -1,0 +1,30 @@
+"""The order in which tensors are delivered and stored."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from fd_loader.tensor.lazy import LazyTensor, as_lazy
+
+_NUMBER = re.compile(r"([0-9]+)")
+_KV_SCALES = ("cachek_matmul.activation_scale", "cachev_matmul.activation_scale")
+
+
+def natural_key(text: str) -> str:
+    """A key that puts 2 before 10: each number follows a mark of its length. Strings compare quicker than lists."""
+    parts = _NUMBER.split(text)
+    parts[1::2] = [f"\0{chr(len(digits))}{digits}" for digits in parts[1::2]]
+    return "".join(parts)
+
+
+def in_order(tensors: Mapping[str, Any]) -> list[tuple[str, LazyTensor]]:
+    """Natural order, which keeps each layer's tensors together; KV-cache scales follow all the weights."""
+    word = cache(natural_key)  # names are made of few distinct words
+
+    def key(name: str) -> str:
+        return ("1" if name.endswith(_KV_SCALES) else "0") + ".".join(map(word, name.split(".")))
+
+    return [(name, as_lazy(tensors[name])) for name in sorted(tensors, key=key)]

@@ -1,0 +1,33 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="fd_loader",
+    description="Load exactly one rank's weights, at the speed of the hardware",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    packages=find_packages(include=["fd_loader*"]),
+    package_data={"fd_loader": ["py.typed"]},
+    python_requires=">=3.10",
+    # Paddle is an extra only: its CPU and GPU builds both install `paddle`, and a server's must stay.
+    install_requires=[
+        "filelock>=3.12",
+        "ml_dtypes>=0.5",
+        "numba>=0.60",
+        "numpy>=1.26",
+        "orjson>=3.9.15",
+        "safetensors>=0.4",
+        "tqdm>=4.60",
+        "xxhash>=3.0",
+    ],
+    extras_require={
+        "cpu": ["paddlepaddle>=3.0"],
+        "gpu": ["paddlepaddle-gpu", "cuda-bindings"],
+        "paddleformers": ["paddleformers"],
+        "hub": ["huggingface_hub>=0.23"],
+        "gguf": ["gguf>=0.17"],
+        "torch": ["torch>=2.6"],
+    },
+    entry_points={"console_scripts": ["fd-loader = fd_loader.cli:main"]},
+)
