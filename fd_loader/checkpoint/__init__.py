@@ -1,0 +1,1 @@
+"""Finding, checking and writing the files that make up a checkpoint."""

@@ -1,0 +1,143 @@
+"""Which files of a folder hold its weights.
+
+One rule serves every path, and the first match wins: `rank<N>` folders, a safetensors index, safetensors files,
+then the same two for each other format.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
+
+from fd_loader.errors import LoaderError, listing, os_errors
+from fd_loader.formats import READERS
+from fd_loader.formats.jsonfile import read_object
+from fd_loader.formats.shapes import MOST_TENSORS
+from fd_loader.tensor.order import natural_key
+
+log = logging.getLogger(__name__)
+
+INDEX = "model.safetensors.index.json"
+_RANK_FOLDER = re.compile(r"rank([0-9]+)")
+_RANK_FILE = re.compile(r"[._]tp([0-9]+)[._]")
+_SHARD = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})\.\w+")
+_NOT_THE_MODEL = ("optimizer", "scheduler", "master_weights", "adapter_model", "training_args", "rng_state")
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The files of one whole model, or of one rank of a model that was cut ahead."""
+
+    folder: Path
+    files: dict[Path, list[str] | None]
+    """For each file, the names that an index expects in it; None to take whatever it holds."""
+
+
+def discover(path: Path) -> list[Listing]:
+    """One listing, or one for each tensor-parallel rank."""
+    if not path.is_dir():
+        return [_from_index(path) if path.name.endswith(".index.json") else Listing(path.parent, {path: None})]
+    names = _names(path)
+    ranks = {
+        int(found[1]): name for name in names if (found := _RANK_FOLDER.fullmatch(name)) and (path / name).is_dir()
+    }
+    if not ranks:
+        return _in_folder(path, names)
+    if beside := weight_files(names):
+        log.warning("%s: using the rank folders, not %s", path, listing(beside))
+    return [
+        found for name in _numbered(ranks, path, "rank{}") for found in _in_folder(path / name, _names(path / name))
+    ]
+
+
+def weight_files(names: Collection[str]) -> list[str]:
+    """Those of a folder's file names that a load could take for weights or for their index."""
+    return [
+        name
+        for name in names
+        if name.removesuffix(".index.json").endswith(tuple(READERS)) and not name.startswith((".", *_NOT_THE_MODEL))
+    ]
+
+
+def _names(folder: Path) -> list[str]:
+    with os_errors("list", folder):
+        return sorted(os.listdir(folder), key=natural_key)
+
+
+def _in_folder(folder: Path, names: list[str]) -> list[Listing]:
+    candidates = weight_files(names)
+    for suffix in READERS:
+        indexes = _preferred([name for name in candidates if name.endswith(f"{suffix}.index.json")])
+        files = _preferred([name for name in candidates if name.endswith(suffix)])
+        if INDEX in indexes:
+            indexes = [INDEX]
+        if len(indexes) > 1:
+            raise LoaderError(f"{folder} has several indexes, {listing(indexes)}; pass the one to load")
+        if indexes:
+            found = [_from_index(folder / indexes[0])]
+        elif files:
+            found = _from_files(folder, files)
+        else:
+            continue
+        used = {path.name for each in found for path in each.files}
+        if unused := [name for name in candidates if name not in used and name not in indexes]:
+            log.warning("%s: using %s, not %s", folder, listing(indexes or files, 2), listing(unused))
+        return found
+    raise LoaderError(f"{folder} holds no weights: it has no rank0 folder and no file ending in {listing(READERS)}")
+
+
+def _preferred(names: list[str]) -> list[str]:
+    """Mistral ships a second copy of the model, under other tensor names, as `consolidated`."""
+    return [name for name in names if not name.startswith("consolidated")] or names
+
+
+def _from_index(path: Path) -> Listing:
+    weight_map = read_object(path).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map or set(map(type, weight_map.values())) != {str}:
+        raise LoaderError(f"{path} needs a weight_map from tensor names to file names")
+    if len(weight_map) > MOST_TENSORS:
+        raise LoaderError(f"{path} lists {len(weight_map)} tensors; the limit is {MOST_TENSORS}")
+    shards: defaultdict[str, list[str]] = defaultdict(list)
+    for name, shard in weight_map.items():
+        shards[shard].append(name)
+    files: defaultdict[Path, list[str]] = defaultdict(list)
+    for shard, names in shards.items():
+        # Judged by the text, not by where it leads: a hub snapshot is all links to another folder.
+        if PurePosixPath(shard).is_absolute() or ".." in PurePosixPath(shard).parts or "\0" in shard:
+            raise LoaderError(f"{path} places {names[0]} in {shard!r}, which is outside its folder")
+        files[path.parent / shard] += names
+    if missing := [file.name for file in files if not os.path.exists(file)]:
+        raise LoaderError(f"{path} names files that are missing: {listing(missing)}; download them again")
+    return Listing(path.parent, dict(files))
+
+
+def _from_files(folder: Path, names: list[str]) -> list[Listing]:
+    series: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
+    ranks: defaultdict[int, list[str]] = defaultdict(list)
+    for name in names:
+        if shard := _SHARD.fullmatch(name):
+            series[shard[1], int(shard[3])].add(int(shard[2]))
+        if rank := _RANK_FILE.search(name):
+            ranks[int(rank[1])].append(name)
+    for (stem, count), found in series.items():
+        if len(found) < count:
+            missing = sorted(set(range(1, count + 1)) - found)
+            raise LoaderError(f"{folder} lacks shard {listing(missing)} of the {count} named {stem}-*; download again")
+    if ranks and (whole := [name for name in names if not _RANK_FILE.search(name)]):
+        raise LoaderError(f"{folder} has both one file for each rank and {listing(whole)}; move one kind away")
+    groups = _numbered(ranks, folder, "the tp{:02d} file") if ranks else [names]
+    return [Listing(folder, {folder / name: None for name in group}) for group in groups]
+
+
+def _numbered(ranks: dict[int, _T], folder: Path, pattern: str) -> list[_T]:
+    for rank in range(len(ranks)):
+        if rank not in ranks:
+            raise LoaderError(f"{folder} has {pattern.format(max(ranks))} but lacks {pattern.format(rank)}")
+    return [ranks[rank] for rank in range(len(ranks))]

@@ -1,0 +1,149 @@
+"""Opening a checkpoint: every header read and checked, and no weight."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import ItemsView, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from fd_loader.checkpoint.config import Config
+from fd_loader.checkpoint.discovery import Listing, discover
+from fd_loader.checkpoint.hub import locate
+from fd_loader.errors import LoaderError, listing
+from fd_loader.formats import READERS
+from fd_loader.tensor.dtypes import FP8, INT8
+from fd_loader.tensor.lazy import LazyTensor, View
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Checkpoint(Mapping[str, LazyTensor]):
+    """Tensors by name, with the model's config. If it was cut ahead for several ranks, names start `rank<N>/`."""
+
+    folder: Path
+    config: Config
+    ranks: Sequence[Rank]
+    """The whole model as one item, or one item for each tensor-parallel rank."""
+    in_rank_folders: bool = False
+
+    @cached_property
+    def tensors(self) -> Mapping[str, LazyTensor]:
+        if len(self.ranks) == 1:
+            return self.ranks[0].tensors
+        return {f"rank{n}/{name}": tensor for n, rank in enumerate(self.ranks) for name, tensor in rank.tensors.items()}
+
+    def rank(self, tp_size: int, tp_rank: int) -> Rank:
+        """The stored tensors that this rank starts from."""
+        count = len(self.ranks)
+        if count == 1 and not self.in_rank_folders:
+            return self.ranks[0]
+        if count != tp_size:
+            raise LoaderError(
+                f"{self.folder} was cut for tp{count} and cannot be loaded with tensor-parallel size {tp_size}; "
+                f"use size {count}, or the checkpoint that it was cut from"
+            )
+        return self.ranks[tp_rank]
+
+    def with_config(self, **values: object) -> Checkpoint:
+        """The same tensors, as if `config.json` had these values."""
+        return replace(self, config=replace(self.config, values={**self.config.values, **values}))
+
+    def __getitem__(self, name: str) -> LazyTensor:
+        return self.tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    def items(self) -> ItemsView[str, LazyTensor]:
+        return self.tensors.items()
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({str(self.folder)!r}, {len(self)} tensors)"
+
+
+@dataclass(frozen=True)
+class Rank:
+    folder: Path
+    files: Sequence[Path]
+    tensors: Mapping[str, LazyTensor]
+
+
+def open_checkpoint(
+    path: PathLike,
+    *,
+    overrides: Sequence[PathLike] = (),
+    aliases: Mapping[str, Sequence[str]] | None = None,
+    revision: str | None = None,
+    token: str | None = None,
+) -> Checkpoint:
+    """Every tensor of a folder, a file or a hub id, lazily. The files are checked; the model is left to `plan`.
+
+    Tensors in the `overrides` files replace or join the checkpoint's. `aliases` maps a wanted name to stored names,
+    of which the first that exists stands in for it when it is absent. `revision` and `token` are for the hub.
+    """
+    location = locate(path, revision, token)
+    listings = discover(location)
+    folder = location if location.is_dir() else location.parent
+    config = _config(folder, listings[0].folder)
+    if overrides and len(listings) > 1:
+        raise LoaderError(f"{folder} was cut into ranks, so overrides, which are whole, cannot be laid over it")
+    overrides = [overrides] if isinstance(overrides, str | os.PathLike) else overrides
+    winners = _read(Listing(folder, {Path(file): None for file in overrides}))
+    ranks = []
+    for found in listings:
+        tensors = _read(found)
+        tensors.update(winners)
+        _add_aliases(tensors, aliases or {})
+        _restore_fp8(tensors, config)
+        ranks.append(Rank(found.folder, list(found.files), tensors))
+    return Checkpoint(folder, config, ranks, in_rank_folders=listings[0].folder != folder)
+
+
+def as_checkpoint(source: PathLike | Checkpoint) -> Checkpoint:
+    return source if isinstance(source, Checkpoint) else open_checkpoint(source)
+
+
+def _config(*folders: Path) -> Config:
+    paths = [folder / "config.json" for folder in folders]
+    return next((Config.read(path) for path in paths if os.path.lexists(path)), Config(origin=str(paths[0])))
+
+
+def _read(found: Listing) -> dict[str, LazyTensor]:
+    tensors: dict[str, LazyTensor] = {}
+    contents: dict[Path, Mapping[str, LazyTensor]] = {}
+    for path, expected in found.files.items():
+        # A hub's blob has no suffix.
+        held = READERS.get(path.suffix, READERS[".safetensors"])(path)
+        if expected is None:
+            if twice := [name for name in held if name in tensors]:
+                other = next(file for file, names in contents.items() if twice[0] in names)
+                raise LoaderError(f"{twice[0]} is in both {other} and {path}; remove the stale file")
+            contents[path] = held
+        elif held.keys() != set(expected):
+            if absent := [name for name in expected if name not in held]:
+                raise LoaderError(f"the index places tensors in {path} that it lacks: {listing(absent)}")
+            held = {name: held[name] for name in expected}
+        tensors.update(held)
+    return tensors
+
+
+def _add_aliases(tensors: dict[str, LazyTensor], aliases: Mapping[str, Sequence[str]]) -> None:
+    for wanted, stored in aliases.items():
+        for name in [stored] if isinstance(stored, str) else stored:
+            if name in tensors:
+                tensors.setdefault(wanted, tensors[name])
+
+
+def _restore_fp8(tensors: dict[str, LazyTensor], config: Config) -> None:
+    """Paddle saves FP8 as int8. Only the config tells that from real int8."""
+    fp8 = {routed: config.stores_fp8(routed) for routed in (False, True)}
+    if any(fp8.values()):
+        for name, tensor in tensors.items():
+            if tensor.dtype is INT8 and name.endswith("weight") and fp8[".experts." in name]:
+                tensors[name] = tensor.reinterpret(FP8) if isinstance(tensor, View) else tensor

@@ -1,0 +1,147 @@
+"""Writing tensors as ordinary sharded safetensors, a few megabytes at a time."""
+
+from __future__ import annotations
+
+import filecmp
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fd_loader.checkpoint.discovery import INDEX, weight_files
+from fd_loader.errors import LoaderError, listing, os_errors
+from fd_loader.formats import safetensors
+from fd_loader.formats.jsonfile import write_json
+from fd_loader.io.memory import Array, MiB
+from fd_loader.io.progress import Advance, Progress, reporting
+from fd_loader.io.writer import check_space, creating, publishing
+from fd_loader.tensor.filler import Filler
+from fd_loader.tensor.lazy import LazyTensor
+from fd_loader.tensor.order import in_order
+from fd_loader.tensor.pieces import slabs
+from fd_loader.tensor.pipeline import Batch, Pipeline, positive
+
+SHARD_SIZE = 5 * 10**9
+_IN_FLIGHT = 128 * MiB
+_COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+
+Named = Sequence[tuple[str, LazyTensor]]
+Witness = Callable[[str, int, Array], None]
+"""Called on a writing thread with a tensor's name, a byte offset within it, and the slab that starts there."""
+
+
+def save(
+    tensors: Mapping[str, Any],
+    directory: str | os.PathLike[str],
+    *,
+    shard_size: int | None = None,
+    threads: int | None = None,
+    progress: Progress = None,
+) -> None:
+    """Stream tensors into `directory` as safetensors with an index. They appear complete and synced, or not at all.
+
+    The directory may exist and hold other files, but no weights.
+    """
+    folder, named = Path(directory), in_order(tensors)
+    total = sum(tensor.nbytes for _, tensor in named)
+    check_vacant(folder, total)
+    with publishing(folder) as stage, reporting(progress, "Saving", total) as advance, Filler() as filler:
+        write_shards(named, stage, filler, advance, shard_size=shard_size, threads=threads)
+
+
+def check_vacant(folder: Path, size: int) -> None:
+    """Refuse, before any work, a destination that holds weights already or has no room."""
+    with os_errors("write", folder):
+        names = os.listdir(folder) if folder.exists() else []
+        if taken := weight_files(names) + [name for name in names if name[:4] == "rank" and name[4:].isdecimal()]:
+            raise LoaderError(f"{folder} holds weights already ({listing(taken, 3)}); choose another folder")
+        check_space(folder, size)
+
+
+def copy_companions(source: Path, stage: Path, destination: Path) -> None:
+    """Stage the config, tokenizer and code that a server needs beside the weights, unless they are there already."""
+    for path in source.iterdir():
+        if path.suffix in _COMPANIONS and path.is_file() and not path.name.endswith(".index.json"):
+            existing = destination / path.name
+            if not existing.exists():
+                shutil.copyfile(path, stage / path.name)
+            elif path.suffix == ".json" and not filecmp.cmp(path, existing, shallow=False):
+                raise LoaderError(f"{existing} differs from the model's and is not overwritten; choose another folder")
+
+
+def write_shards(
+    named: Named,
+    folder: Path,
+    filler: Filler,
+    advance: Advance,
+    *,
+    shard_size: int | None = None,
+    threads: int | None = None,
+    witness: Witness | None = None,
+) -> None:
+    shards = _shards(named, positive("shard_size", shard_size, SHARD_SIZE))
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
+        write_file(shard, folder / name, filler, advance, threads=threads, witness=witness)
+        weight_map.update((tensor, name) for tensor, _ in shard)
+    if weight_map:
+        total = sum(tensor.nbytes for _, tensor in named)
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def write_file(
+    named: Named,
+    path: Path,
+    filler: Filler,
+    advance: Advance,
+    *,
+    threads: int | None = None,
+    witness: Witness | None = None,
+) -> None:
+    """One safetensors file. Each thread fills a buffer with a run of the file and writes it out."""
+    # The format allows no padding. Tensors of odd sizes go last, widest type first, so that all stay aligned.
+    named = sorted(named, key=lambda item: -item[1].dtype.itemsize if item[1].nbytes % 8 else -16)
+    header = safetensors.header(named, {"format": "np"})
+    size = len(header) + sum(tensor.nbytes for _, tensor in named)
+    buffers: dict[int, Array] = {}
+
+    def located() -> Iterator[tuple[tuple[str, int, int], LazyTensor]]:
+        position = len(header)
+        for name, tensor in named:
+            start = position
+            for slab in slabs(tensor):
+                yield (name, start, position), slab
+                position += slab.nbytes
+
+    def allocate(batch: Batch[tuple[str, int, int]]) -> list[Array]:
+        first = batch.keys[0][2]
+        buffer = buffers[id(batch)] = writer.buffer(first, batch.nbytes)
+        places = zip(batch.keys, batch.tensors, strict=True)
+        return [np.ndarray(slab.shape, slab.dtype, buffer, position - first) for (_, _, position), slab in places]
+
+    def finish(batch: Batch[tuple[str, int, int]]) -> None:
+        if witness:
+            for (name, start, position), array in zip(batch.keys, batch.arrays, strict=True):
+                witness(name, position - start, array)
+        writer.write(batch.keys[0][2], buffers.pop(id(batch)))
+        filler.reader.waits += 1  # so has this thread, and another could use its core meanwhile
+        advance(batch.nbytes)
+
+    with creating(path, header, size, filler.allocator) as writer:
+        Pipeline(located(), filler, allocate=allocate, finish=finish, threads=threads, memory_limit=_IN_FLIGHT).run()
+
+
+def _shards(named: Named, limit: int) -> list[list[tuple[str, LazyTensor]]]:
+    shards: list[list[tuple[str, LazyTensor]]] = [[]]
+    size = 0
+    for name, tensor in named:
+        if shards[-1] and size + tensor.nbytes > limit:
+            shards.append([])
+            size = 0
+        shards[-1].append((name, tensor))
+        size += tensor.nbytes
+    return shards

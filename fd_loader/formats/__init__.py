@@ -1,0 +1,15 @@
+"""File formats. Each maps the names in one file to lazy tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from fd_loader.formats import pdparams, safetensors
+from fd_loader.tensor.lazy import LazyTensor
+
+READERS: dict[str, Callable[[Path], Mapping[str, LazyTensor]]] = {
+    ".safetensors": safetensors.read,
+    ".pdparams": pdparams.read,
+}
+"""By file suffix, in order of preference."""

@@ -1,0 +1,228 @@
+"""Paddle's `.pdparams`: a pickled dict of NumPy arrays.
+
+Nothing is unpickled. A small machine follows the opcodes that such a dict is made of, notes where each array's
+bytes lie and seeks past them. It imports nothing and calls nothing, whatever the file names.
+"""
+
+from __future__ import annotations
+
+import math
+import pickletools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from fd_loader.errors import LoaderError
+from fd_loader.formats.impostors import impostor
+from fd_loader.formats.shapes import MOST_TENSORS, checked_shape
+from fd_loader.io.files import File, opened
+from fd_loader.tensor.dtypes import BFLOAT16, FP8, DType
+from fd_loader.tensor.lazy import LazyTensor, View
+
+_OPCODES = {opcode.code.encode("latin-1"): opcode.name for opcode in pickletools.opcodes}
+_MOST_OPCODES = 64 * MOST_TENSORS
+_MOST_TEXT = 1 << 16
+_BYTES = {"SHORT_BINBYTES": 1, "BINBYTES": 4, "BINBYTES8": 8, "BYTEARRAY8": 8}  # the width of the length
+_TEXT = {"SHORT_BINUNICODE": 1, "BINUNICODE": 4}
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_OPERANDS = {  # the width of the number that follows
+    **dict.fromkeys(["PROTO", "BININT1", "BINPUT", "BINGET"], 1),
+    **dict.fromkeys(["BININT", "LONG_BINPUT", "LONG_BINGET"], 4),
+    "BININT2": 2,
+    "FRAME": 8,
+}
+_PARAMETER_NAMES = "StructuredToParameterName@@"
+
+_CALLABLES = {
+    ("numpy.core.multiarray", "_reconstruct"): "array",
+    ("numpy._core.multiarray", "_reconstruct"): "array",
+    ("numpy.core.numeric", "_frombuffer"): "buffer",
+    ("numpy._core.numeric", "_frombuffer"): "buffer",
+    ("numpy", "ndarray"): "class",
+    ("numpy", "dtype"): "dtype",
+    ("collections", "OrderedDict"): "dict",
+    ("builtins", "tuple"): "tuple",
+    ("ml_dtypes", "bfloat16"): "bfloat16",
+    ("ml_dtypes", "float8_e4m3fn"): "float8_e4m3fn",
+}
+_NAMED_TYPES = {"bfloat16": BFLOAT16, "float8_e4m3fn": FP8}
+
+
+@dataclass(frozen=True)
+class _Global:
+    role: str
+
+
+@dataclass(frozen=True)
+class _Run:
+    offset: int
+    size: int
+
+
+@dataclass
+class _Array:
+    """An array is pickled empty, and gets its contents from a later BUILD."""
+
+    tensor: LazyTensor | None = None
+
+
+def read(path: Path) -> dict[str, LazyTensor]:
+    with opened(path) as (file, stream):
+        start = stream.read(256)
+        if not start.startswith(b"\x80"):
+            raise LoaderError(f"{path} {impostor(start) or 'is not a pickle that paddle.save wrote'}")
+        stream.seek(0)
+        try:
+            return _tensors(_Machine(file, stream).run())
+        except EOFError:
+            raise LoaderError(f"{path} is truncated: it ends after {file.size} bytes; download it again") from None
+        except ValueError as error:
+            raise LoaderError(f"{path} cannot be loaded: {error}") from None
+        except (LookupError, TypeError):
+            raise LoaderError(f"{path} is a damaged pickle, near byte {stream.tell()}") from None
+
+
+def _tensors(state: Any) -> dict[str, LazyTensor]:
+    if not isinstance(state, dict):
+        raise ValueError("it holds no dict of arrays")
+    tensors = {}
+    for name, value in state.items():
+        match value:
+            case _Array(LazyTensor() as tensor) | (str(), _Array(LazyTensor() as tensor)):
+                tensors[name] = tensor
+            case _ if name != _PARAMETER_NAMES:
+                raise ValueError(f"{name} is not an array, and only a flat dict of arrays is admitted")
+    return tensors
+
+
+class _Machine:
+    def __init__(self, file: File, stream: BinaryIO) -> None:
+        self._file = file
+        self._stream = stream
+        self._stack: list[Any] = []
+        self._marks: list[list[Any]] = []
+        self._memo: dict[int, Any] = {}
+
+    def run(self) -> Any:
+        for _ in range(_MOST_OPCODES):
+            code = self._read(1)
+            if code == b".":
+                return self._stack.pop()
+            name = _OPCODES[code]
+            operand = self._read(_OPERANDS[name]) if name in _OPERANDS else b""
+            self._step(name, int.from_bytes(operand, "little", signed=name == "BININT"))
+        raise ValueError(f"it holds more than the limit of {MOST_TENSORS} tensors")
+
+    def _step(self, name: str, number: int) -> None:
+        stack = self._stack
+        match name:
+            case "MEMOIZE":
+                self._memo[len(self._memo)] = stack[-1]
+            case "BINPUT" | "LONG_BINPUT":
+                self._memo[number] = stack[-1]
+            case "BINGET" | "LONG_BINGET":
+                stack.append(self._memo[number])
+            case "BININT" | "BININT1" | "BININT2":
+                stack.append(number)
+            case "LONG1":
+                stack.append(int.from_bytes(self._read(self._length(1)), "little", signed=True))
+            case "MARK":
+                self._marks.append(stack)
+                self._stack = []
+            case "TUPLE":
+                self._stack = self._marks.pop()
+                self._stack.append(tuple(stack))
+            case "TUPLE1" | "TUPLE2" | "TUPLE3":
+                stack.append(self._pop(int(name[-1])))
+            case "EMPTY_DICT":
+                stack.append({})
+            case "SETITEM":
+                self._set_items(self._pop(2))
+            case "SETITEMS":
+                self._stack = self._marks.pop()
+                self._set_items(tuple(stack))
+            case "GLOBAL":
+                stack.append(_global(*(self._stream.readline(256).decode().rstrip("\n") for _ in range(2))))
+            case "STACK_GLOBAL":
+                stack.append(_global(*self._pop(2)))
+            case "REDUCE":
+                stack.append(self._call(*self._pop(2)))
+            case "BUILD":
+                self._build(stack.pop(), stack[-1])
+            case "PROTO" | "FRAME" | "READONLY_BUFFER":
+                if name == "PROTO" and number < 3:
+                    raise ValueError("pickle protocol 2 stores arrays as text; save it again with protocol 4")
+            case _ if name in _CONSTANTS:
+                stack.append(_CONSTANTS[name])
+            case _ if name in _TEXT:
+                if (length := self._length(_TEXT[name])) > _MOST_TEXT:
+                    raise ValueError(f"it holds a name of {length} bytes; the limit is {_MOST_TEXT}")
+                stack.append(self._read(length).decode())
+            case _ if name in _BYTES:
+                length = self._length(_BYTES[name])
+                stack.append(_Run(self._stream.tell(), length))
+                self._stream.seek(length, 1)
+            case _:
+                raise ValueError(f"it holds something other than arrays (pickle opcode {name})")
+
+    def _read(self, count: int) -> bytes:
+        if len(data := self._stream.read(count)) < count:
+            raise EOFError
+        return data
+
+    def _length(self, width: int) -> int:
+        if (length := int.from_bytes(self._read(width), "little")) > self._file.size:
+            raise EOFError
+        return length
+
+    def _pop(self, count: int) -> tuple[Any, ...]:
+        return tuple([self._stack.pop() for _ in range(count)][::-1])
+
+    def _set_items(self, items: tuple[Any, ...]) -> None:
+        if type(self._stack[-1]) is not dict or any(type(key) is not str for key in items[::2]):
+            raise ValueError("it holds something other than arrays by name")
+        self._stack[-1].update(zip(items[::2], items[1::2], strict=True))
+
+    def _call(self, function: Any, arguments: Any) -> Any:
+        match function, arguments:
+            case _Global("array"), _:
+                return _Array()
+            case _Global("buffer"), (_Run() as data, np.dtype() as dtype, shape, order):
+                return _Array(self._view(data, dtype, shape, order == "F"))
+            case _Global("dtype"), (str(code), *_) if re.fullmatch(r"b1|[iu][1248]|f[248]|c8|c16", code):
+                return BFLOAT16 if code == "u2" else np.dtype(code)  # Paddle saves bfloat16 as uint16
+            case _Global("dtype"), (_Global(role), *_) if role in _NAMED_TYPES:
+                return _NAMED_TYPES[role]
+            case _Global("dict"), ():
+                return {}
+            case _Global("tuple"), (tuple(items),):
+                return items
+        raise ValueError("it holds something other than arrays of numbers")
+
+    def _build(self, state: Any, target: Any) -> None:
+        match target, state:
+            case _Array(), (_, shape, np.dtype() as dtype, bool(fortran), _Run() as data):
+                target.tensor = self._view(data, dtype, shape, fortran)
+            case np.dtype(), (_, "<" | "|" | "=", *_):
+                pass
+            case _:
+                raise ValueError("it holds something other than little-endian arrays of numbers")
+
+    def _view(self, data: _Run, dtype: DType, claimed: object, fortran: bool) -> LazyTensor:
+        shape = checked_shape(claimed, dtype)
+        if math.prod(shape) * dtype.itemsize != data.size:
+            raise ValueError(f"an array of shape {shape} and type {dtype} has {data.size} bytes")
+        if fortran:
+            return View(self._file, data.offset, shape[::-1], dtype).permute(*reversed(range(len(shape))))
+        return View(self._file, data.offset, shape, dtype)
+
+
+def _global(module: Any, name: Any) -> _Global:
+    if type(module) is not str or type(name) is not str:
+        raise TypeError
+    if (module, name) not in _CALLABLES:
+        raise ValueError(f"it refers to {module}.{name}, and only arrays are admitted; nothing in it was run")
+    return _Global(_CALLABLES[module, name])

@@ -1,0 +1,117 @@
+"""The safetensors format: a little-endian 64-bit length, a JSON header of that length, then the tensors' bytes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import orjson
+
+from fd_loader.errors import LoaderError
+from fd_loader.formats.impostors import impostor
+from fd_loader.formats.shapes import MOST_TENSORS, checked_shape
+from fd_loader.io.files import File, opened
+from fd_loader.io.libc import PAGE
+from fd_loader.tensor.dtypes import BFLOAT16, FP8, DType
+from fd_loader.tensor.lazy import LazyTensor, View
+from fd_loader.tensor.sources import Shape
+
+MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+
+_TYPES: dict[str, DType] = {
+    "BOOL": np.dtype(bool),
+    **{f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}") for kind in "ui" for size in (1, 2, 4, 8)},
+    **{f"F{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
+    "C64": np.dtype(np.complex64),
+    "BF16": BFLOAT16,
+    "F8_E4M3": FP8,
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_TYPES["U16"] = BFLOAT16  # Paddle has no uint16, and saves bfloat16 under that name
+
+
+def read(path: Path) -> dict[str, View]:
+    """A file's tensors, once its header is known to account for every byte of it."""
+    with opened(path) as (file, stream):
+        start = stream.read(256)
+        length = int.from_bytes(start[:8], "little")
+        if file.size < 8 or not 0 < length <= min(MOST_HEADER_BYTES, file.size - 8):
+            raise LoaderError(f"{path} {impostor(start) or _bad_length(length, file.size)}")
+        stream.seek(8)
+        text = stream.read(length)
+    try:
+        header = orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        raise LoaderError(f"{path} has a damaged header: {error}") from None
+    if not isinstance(header, dict):
+        raise LoaderError(f"{path} has a damaged header: it is not a JSON object")
+    metadata = header.pop("__metadata__", None)
+    if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
+        raise LoaderError(f"{path} has a damaged header: __metadata__ must map names to strings")
+    if len(header) > MOST_TENSORS:
+        raise LoaderError(f"{path} has {len(header)} tensors; the limit is {MOST_TENSORS}")
+    return _views(file, header, 8 + length)
+
+
+def _bad_length(length: int, size: int) -> str:
+    if size >= 8 and not 0 < length <= MOST_HEADER_BYTES:
+        return f"is not a safetensors file: it claims a header of {length} bytes, and the limit is {MOST_HEADER_BYTES}"
+    return f"is truncated: it ends within its header, after {size} bytes; download it again"
+
+
+def _views(file: File, header: dict[str, Any], base: int) -> dict[str, View]:
+    """This loop sees every tensor of every rank, so each distinct dtype and shape is checked only once."""
+    kinds: dict[tuple[Any, ...], tuple[Shape, DType, int]] = {}
+    views = {}
+    end = 0
+    name = None
+    try:
+        for name, entry in _by_offset(header):
+            key = (entry["dtype"], *entry["shape"])
+            shape, dtype, size = kinds.get(key) or kinds.setdefault(key, _kind(entry))
+            if entry["data_offsets"] != [end, end + size]:
+                raise ValueError(f"its bytes are at {entry['data_offsets']}, and should be at {[end, end + size]}")
+            views[name] = View(file, base + end, shape, dtype)
+            end += size
+    except (KeyError, TypeError, ValueError) as error:
+        cause = error if isinstance(error, ValueError) else "an entry needs a dtype, a shape and two data_offsets"
+        raise LoaderError(f"{file.path} has a damaged header{f' at {name}' if name else ''}: {cause}") from None
+    if file.size < base + end:
+        raise LoaderError(f"{file.path} is truncated: it has {file.size} of {base + end} bytes; download it again")
+    if file.size > base + end:
+        raise LoaderError(f"{file.path} has {file.size - base - end} bytes after its last tensor; download it again")
+    return views
+
+
+def _by_offset(header: dict[str, Any]) -> list[tuple[str, Any]]:
+    return sorted(header.items(), key=lambda item: item[1]["data_offsets"])
+
+
+def _kind(entry: dict[str, Any]) -> tuple[Shape, DType, int]:
+    if entry["dtype"] not in _TYPES:
+        raise ValueError(f"dtype {entry['dtype']} is not supported")
+    dtype = _TYPES[entry["dtype"]]
+    shape = checked_shape(entry["shape"], dtype)
+    return shape, dtype, math.prod(shape) * dtype.itemsize
+
+
+def header(tensors: Sequence[tuple[str, LazyTensor]], metadata: Mapping[str, str]) -> bytes:
+    """What precedes these tensors in a file. It is padded to whole pages, which spares direct reads a shift."""
+    entries: dict[str, Any] = {"__metadata__": dict(metadata)}
+    end = 0
+    for name, tensor in tensors:
+        if name in entries or tensor.dtype not in _NAMES:
+            raise LoaderError(f"safetensors cannot hold a tensor named {name} of type {tensor.dtype}")
+        start, end = end, end + tensor.nbytes
+        entries[name] = {"dtype": _NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
+    text = orjson.dumps(entries)
+    text += b" " * (-(8 + len(text)) % PAGE)
+    return len(text).to_bytes(8, "little") + text
