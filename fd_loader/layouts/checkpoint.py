@@ -1,0 +1,75 @@
+"""The `checkpoint` layout: the file's own names, orientation and types, cut for the rank."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fd_loader.errors import LoaderError
+from fd_loader.planning.share import Share
+from fd_loader.sharding.modules import InexactCutError, Kind
+from fd_loader.sharding.weights import Weight, apply, translate
+from fd_loader.tensor.dtypes import FLOATS, DType, float_dtype
+from fd_loader.tensor.lazy import LazyTensor
+
+_INPUT_FIRST = {"paddle": True, "torch": False}
+_QUANTIZATION_PARTS = ("scale", "scales", "scale_inv", "scale_2", "zero_point", "zp", "zeros")
+
+
+def tensors(
+    share: Share, *, dtype: object = None, orientation: str | None = None, unfuse: bool = False
+) -> dict[str, LazyTensor]:
+    if orientation is not None and orientation not in _INPUT_FIRST:
+        raise LoaderError(f'orientation must be "paddle" ([in, out]) or "torch" ([out, in]), not {orientation!r}')
+    cast = None if dtype is None else float_dtype(dtype)
+    weights = share.weights
+    if unfuse:
+        weights = [part for weight in weights for part in _unfused(share, weight)]
+    planned = {}
+    for weight in weights:
+        parts = weight.parts if orientation is None else _oriented(share, weight, _INPUT_FIRST[orientation])
+        for part, tensor in parts.items():
+            planned[weight.tensor_name(part)] = tensor if cast is None else _cast(part, tensor, cast)
+    return planned
+
+
+def _unfused(share: Share, weight: Weight) -> Iterator[Weight]:
+    """`qkv_proj` as `q_proj`, `k_proj` and `v_proj`; `up_gate_proj` as `gate_proj` and `up_proj`."""
+    module = weight.module
+    if not module or module.stacked or len(module.outputs) == 1 or not module.outputs[0].name:
+        yield weight
+        return
+    axes = share.cutter.axes(weight)
+    oriented = replace(module, input_first=share.cutter.input_first(weight))
+    start = 0
+    for span in module.outputs:
+        try:
+            cut = translate(module, axes, "out", [range(start, start + span.size)])
+        except InexactCutError as error:
+            raise LoaderError(f"{weight} cannot be unfused: {error}") from None
+        part = weight.changed(replace(oriented, outputs=(span,)), apply(cut, weight.parts))
+        part.name = f"{weight.name.rpartition('.')[0]}.{span.name}"
+        yield part
+        start += span.size
+
+
+def _oriented(share: Share, weight: Weight, input_first: bool) -> dict[str, LazyTensor]:
+    module = weight.module
+    if module is None or weight.lacks_rule:
+        if weight.has_matrix:
+            raise share.no_rule(weight, "whether it is a linear layer's matrix", "load it without `orientation`")
+        return weight.parts
+    matrix = module.kind in (Kind.LINEAR, Kind.ROUTER, Kind.HEAD) and "weight" in weight.parts
+    if not matrix or share.cutter.input_first(weight) == input_first:
+        return weight.parts
+    turned = {part for part, tensor in weight.parts.items() if tensor.ndim == 2 + module.stacked and "weight" in part}
+    return {part: tensor.transpose() if part in turned else tensor for part, tensor in weight.parts.items()}
+
+
+def _cast(part: str, tensor: LazyTensor, dtype: DType) -> LazyTensor:
+    """Weights and biases take the type. Scales and packed data keep theirs, and the routing bias its precision."""
+    if tensor.dtype.name not in FLOATS or part.endswith(_QUANTIZATION_PARTS):
+        return tensor
+    if part == "e_score_correction_bias" and dtype.itemsize <= tensor.dtype.itemsize:
+        return tensor
+    return tensor.astype(dtype)

@@ -1,0 +1,139 @@
+"""Cutting weights for tensor parallelism, by what their shapes show."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
+
+from fd_loader.errors import LoaderError
+from fd_loader.sharding.modules import InexactCutError, Kind, Module
+from fd_loader.sharding.packing import MATRICES, Axes, Packing, ShapeError
+from fd_loader.sharding.weights import Cut, Weight, apply, translate
+from fd_loader.tensor.lazy import LazyTensor
+
+_Signature = tuple[object, ...]
+
+
+def signature(weight: Weight) -> _Signature:
+    """Equal for weights that are described and cut alike, as thousands of experts are."""
+    return (weight.module, *[(part, tensor.shape, tensor.dtype) for part, tensor in weight.parts.items()])
+
+
+def distinct(weights: Iterable[Weight]) -> list[Weight]:
+    """The first weight of each signature."""
+    found: dict[_Signature, Weight] = {}
+    for weight in weights:
+        found.setdefault(signature(weight), weight)
+    return list(found.values())
+
+
+class Cutter:
+    """Describes and cuts one rank's `weights`. `stored` is the TP size and rank they were cut for already."""
+
+    def __init__(self, packing: Packing, weights: Sequence[Weight], stored: tuple[int, int] = (1, 0)) -> None:
+        self._packing = packing
+        self._weights = weights
+        self._stored = stored
+        self._local = cache(Module.local)
+        self._orientations: dict[_Signature, bool] = {}
+        self._cuts: dict[tuple[_Signature, int, int], Cut] = {}
+
+    def cut(self, weight: Weight, size: int, rank: int) -> Weight:
+        module = weight.module
+        if module is None or not module.cut or (size == 1 and self._stored[0] == 1):
+            return weight
+        key = (signature(weight), size, rank)
+        if (cut := self._cuts.get(key)) is None:
+            try:
+                cut = self._cuts[key] = self._plan(weight, module, size, rank)
+            except InexactCutError as error:
+                raise InexactCutError(f"{weight}: {error}") from None
+        return weight.changed(self._local(module, size, rank), apply(cut, weight.parts))
+
+    def input_first(self, weight: Weight) -> bool:
+        """Whether the matrix is stored `[in, out]`. A square one follows the checkpoint's others."""
+        key = signature(weight)
+        if key not in self._orientations:
+            assert weight.module
+            possible = self._possible(weight, weight.module)
+            if not possible:
+                self._describe(weight, _matrices(weight), bool(weight.module.input_first))  # raises, with the shapes
+            self._orientations[key] = possible[0] if len(possible) == 1 else self._usual(weight.module)
+        return self._orientations[key]
+
+    def axes(self, weight: Weight) -> dict[str, Axes]:
+        return self._describe(weight, weight.parts, self.input_first(weight))
+
+    def is_whole(self, weight: Weight) -> bool:
+        """Whether a weight from a rank's folder has the shape of the uncut one."""
+        assert weight.module
+        return self._stored[0] == 1 or bool(self._possible(weight, weight.module))
+
+    def _plan(self, weight: Weight, module: Module, size: int, rank: int) -> Cut:
+        assert module.cut
+        if not self.is_whole(weight):
+            if size == 1:
+                way = "without expert parallelism" if module.routed else "without sequence parallelism"
+                raise LoaderError(
+                    f"{weight} was cut for tp{self._stored[0]} in its rank folder, and this rank needs it whole; "
+                    f"load {way}, or shard the original checkpoint for this layout"
+                )
+            local = weight.changed(self._local(module, size, rank), weight.parts)
+            if (size, rank) != self._stored:
+                raise LoaderError(f"{weight} was cut for tp{self._stored[0]} and cannot be cut for {size} ranks")
+            if "weight" in weight.parts:
+                self.input_first(local)  # refuses a shape that is neither the whole nor this rank's
+            return {}
+        if size == 1:
+            return {}
+        axes = self.axes(weight)
+        # A cut that any rank cannot make is refused on all of them.
+        return [translate(module, axes, module.cut, module.ranges(size, each)) for each in range(size)][rank]
+
+    def _describe(self, weight: Weight, parts: dict[str, LazyTensor], input_first: bool) -> dict[str, Axes]:
+        assert weight.module
+        try:
+            return self._packing.describe(weight.module, parts, input_first)
+        except ShapeError as error:
+            raise ShapeError(f"{weight}: {error}") from None
+
+    def _possible(self, weight: Weight, module: Module) -> list[bool]:
+        """The orientations in which the weight's matrix has the module's shape."""
+        fixed = True if "quant_weight" in weight.parts else module.input_first
+        possible = []
+        for input_first in (False, True) if fixed is None else (fixed,):
+            try:
+                self._packing.describe(module, _matrices(weight), input_first)
+                possible.append(input_first)
+            except ShapeError:
+                continue
+        return possible
+
+    def _usual(self, module: Module) -> bool:
+        for group in (_group(module), "plain", "fused"):
+            if margin := self._votes[group, True] - self._votes[group, False]:
+                return margin > 0
+        return self._packing.config.suggests_paddle
+
+    @cached_property
+    def _votes(self) -> Counter[tuple[str, bool]]:
+        votes: Counter[tuple[str, bool]] = Counter()
+        for weight in distinct(self._weights):
+            module = weight.module
+            if module and module.kind is Kind.LINEAR and "weight" in weight.parts:
+                possible = self._possible(weight, module)
+                if not possible and self._stored[0] > 1:
+                    possible = self._possible(weight, self._local(module, *self._stored))
+                if len(possible) == 1:
+                    votes[_group(module), possible[0]] += 1
+        return votes
+
+
+def _matrices(weight: Weight) -> dict[str, LazyTensor]:
+    return {part: weight.parts[part] for part in MATRICES if part in weight.parts} or weight.parts
+
+
+def _group(module: Module) -> str:
+    """Writers treat these apart: some transpose every matrix but the stacked ones, or but the fused ones."""
+    return "stacked" if module.stacked else "fused" if len(module.outputs) > 1 else "plain"

@@ -1,0 +1,153 @@
+"""Sorting a checkpoint's names into weights, layers and banks of experts."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+from fd_loader.checkpoint.config import Config, MissingKeyError
+from fd_loader.families import FAMILIES, family_of
+from fd_loader.families.blocks import Model, Modules
+from fd_loader.sharding.modules import Kind, Module
+from fd_loader.sharding.weights import Weight
+from fd_loader.tensor.lazy import LazyTensor
+
+_LAYER = re.compile(r"((?:.*?\.)?)(layers|mtp_block)\.([0-9]{1,9})\.(.*)", re.DOTALL)
+_NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")
+_DRAFT_ONLY = re.compile(r"(?:^|\.)mtp(?:_emb_norm|_hidden_norm|_linear_proj)?\.")
+_JOINED_PARTS = {"bias": "bias", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}
+"""Stacked tensors that are bare parameters add their part with an underscore: `down_proj_bias`."""
+
+_STACKED_BY_NAME = Module(Kind.WHOLE, role="ffn", routed=True, stacked=True)
+
+
+@dataclass
+class Bank:
+    """One layer's experts that have tensors of their own. Most belong to other ranks, so they stay names for now."""
+
+    prefix: str
+    """Up to and including `experts.`."""
+    key: str
+    layer: int | None
+    members: dict[int, list[str]]
+    """For each expert, what follows its number in its tensors' names."""
+
+
+@dataclass
+class Section:
+    """The main model or the draft."""
+
+    weights: list[Weight] = field(default_factory=list)
+    banks: list[Bank] = field(default_factory=list)
+
+
+class Survey:
+    """What a set of tensors is, by the rules of its family."""
+
+    def __init__(self, tensors: Mapping[str, LazyTensor], config: Config) -> None:
+        self.tensors = tensors
+        self.config = config
+        self.family = family_of(config)
+        self.model = Model({})
+        self.no_rules = ""
+        """Why the model has no rules, if it has none."""
+        try:
+            if self.family:
+                self.model = FAMILIES[self.family](config)
+            else:
+                self.no_rules = f"model_type {config.text('model_type')!r} in {config.origin} is of no known family"
+        except MissingKeyError as error:
+            self.no_rules = str(error)
+        self.main, self.draft = Section(), Section()
+        self._layers = config.layers
+        self._in_layer = cache(lambda rest: _parse(rest, self.model.layer))
+        self._sort()
+
+    def expert(self, bank: Bank, number: int, group: int) -> Iterator[Weight]:
+        """The weights of one expert."""
+        found: dict[str, Weight] = {}
+        for tail in bank.members.get(number, ()):
+            name = f"{bank.prefix}{number}.{tail}"
+            self._add(found, name, self._in_layer(f"{bank.key}#{group}.{tail}"), bank.layer).expert = number
+        return iter(found.values())
+
+    def _sort(self) -> None:
+        banks: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        others = []
+        for name in self.tensors:  # the one loop over every rank's tensors: no regular expressions here
+            head, _, rest = name.partition(".experts.")
+            number, _, tail = rest.partition(".")
+            if tail and number.isdecimal():
+                banks[head][number].append(tail)
+            else:
+                others.append(name)
+
+        # Vision and audio towers number their layers too. The decoder's are those beside its embedding.
+        embeddings = [name for name in others if name.endswith("embed_tokens.weight") and not _LAYER.match(name)]
+        self.root = embeddings[0].removesuffix("embed_tokens.weight") if embeddings else None
+
+        for head, members in banks.items():
+            section, layer, key = self._place(f"{head}.experts.")
+            section.banks.append(Bank(f"{head}.experts.", key, layer, {int(n): tails for n, tails in members.items()}))
+        found: dict[str, Weight] = {}
+        for name in others:
+            section, layer, rest = self._place(name)
+            count = len(found)
+            weight = self._add(found, name, self._outside(name) if layer is None else self._in_layer(rest), layer)
+            if len(found) > count:
+                section.weights.append(weight)
+
+    def _place(self, name: str) -> tuple[Section, int | None, str]:
+        """A name's section, its layer, and the rest of it."""
+        section = self.draft if _DRAFT_ONLY.search(name) else self.main
+        found = _LAYER.match(name)
+        if not found:
+            return section, None, name
+        prefix, kind, number, rest = found.groups()
+        if kind == "mtp_block" or section is self.draft:
+            return self.draft, int(number), rest
+        if self.root not in (None, prefix) and not rest.startswith(("self_attn.cachek_", "self_attn.cachev_")):
+            return self.main, None, name
+        beyond = 0 < self._layers <= int(number) and (self.family or self.root is not None)
+        return self.draft if beyond else self.main, int(number), rest
+
+    def _outside(self, name: str) -> _Parsed:
+        """A name outside the layers, under whatever prefix."""
+        words = name.split(".")
+        for first in range(len(words)):
+            rest = ".".join(words[first:])
+            for spelled in (rest, _NUMBER.sub("*", rest)):
+                if (parsed := _parse(spelled, self.model.top))[1]:
+                    return parsed
+        return _parse(name, {})
+
+    def _add(self, found: dict[str, Weight], name: str, parsed: _Parsed, layer: int | None) -> Weight:
+        key, module, part, suffix = parsed
+        stem = name[: len(name) - len(suffix)]
+        weight = found.get(stem) or found.setdefault(stem, Weight(stem, key, module, {}, {}, layer))
+        if part in weight.parts:  # `x` beside `x.weight`
+            weight = found[name + "\0"] = Weight(stem, key, module, {}, {}, layer)
+        weight.parts[part] = self.tensors[name]
+        if suffix[1:] != part or suffix[0] != ".":
+            weight.suffixes = {**weight.suffixes, part: suffix}
+        return weight
+
+
+_Parsed = tuple[str, Module | None, str, str]
+"""The key, the module, the part, and the end of the name that spells the part."""
+
+
+def _parse(name: str, modules: Modules) -> _Parsed:
+    key, dot, part = name.rpartition(".")
+    if name in modules:
+        return name, modules[name], "weight", ""
+    if key in modules:
+        return key, modules[key], part, f".{part}"
+    for ending, joined in _JOINED_PARTS.items():
+        if (stem := name.removesuffix(f"_{ending}")) in modules:
+            return stem, modules[stem], joined, f"_{ending}"
+    module = _STACKED_BY_NAME if ".experts." in f".{name}" and ".experts.#" not in name else None
+    return (key, module, part, f".{part}") if dot and part else (name, module, "weight", "")

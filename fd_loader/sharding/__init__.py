@@ -1,0 +1,1 @@
+"""Ranks, their experts, and how a weight is cut among them."""
