@@ -1,0 +1,24 @@
+"""Load exactly one rank's weights, at the speed of the hardware."""
+
+from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
+from fd_loader.checkpoint.writing import save
+from fd_loader.errors import LoaderError
+from fd_loader.layouts import plan
+from fd_loader.runtime.loading import load, load_into, stream
+from fd_loader.sharding.placement import Placement
+from fd_loader.tensor.lazy import LazyTensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Checkpoint",
+    "LazyTensor",
+    "LoaderError",
+    "Placement",
+    "load",
+    "load_into",
+    "open_checkpoint",
+    "plan",
+    "save",
+    "stream",
+]

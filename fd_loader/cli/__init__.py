@@ -1,0 +1,50 @@
+"""The `fd-loader` command."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+import fd_loader
+from fd_loader.cli import inspect, load, shard
+from fd_loader.cli.output import printable
+from fd_loader.errors import LoaderError
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"fd-loader: {printable(record.getMessage())}"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="fd-loader", description=fd_loader.__doc__)
+    parser.add_argument("--version", action="version", version=fd_loader.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (inspect, load, shard):
+        command.register(commands)
+    options = parser.parse_args(arguments)
+
+    log, handler = logging.getLogger("fd_loader"), logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        status = options.run(options) or 0
+        sys.stdout.flush()
+    except LoaderError as error:
+        print("fd-loader: error:", printable(str(error), keep="\n"), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    finally:
+        log.removeHandler(handler)
+        log.propagate = True
+    return status

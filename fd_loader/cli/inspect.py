@@ -1,0 +1,96 @@
+"""`fd-loader inspect`."""
+
+from __future__ import annotations
+
+import argparse
+from collections import Counter
+from typing import Any
+
+from fd_loader.checkpoint.reading import Checkpoint
+from fd_loader.cli.options import Commands, add_command, add_parallelism, checkpoint_of, placements_of
+from fd_loader.cli.output import print_json, print_table, size
+from fd_loader.errors import listing
+from fd_loader.layouts import checkpoint as layout
+from fd_loader.planning.share import Share
+from fd_loader.sharding.experts import runs
+from fd_loader.tensor.pieces import bytes_read
+
+
+def register(commands: Commands) -> None:
+    add_parallelism(add_command(commands, "inspect", run, "describe a checkpoint and what each rank would read"))
+
+
+def run(options: argparse.Namespace) -> None:
+    checkpoint = checkpoint_of(options)
+    if len(checkpoint.ranks) > 1 and options.tensor_parallel_size == 1:
+        options.tensor_parallel_size = len(checkpoint.ranks)
+    shares = {rank: Share(checkpoint, placement) for rank, placement in placements_of(options).items()}
+    report = _describe(checkpoint, next(iter(shares.values())))
+    report["ranks"] = [_describe_rank(rank, share) for rank, share in shares.items()]
+    if options.json:
+        print_json(report)
+    else:
+        _print(report)
+
+
+def _describe(checkpoint: Checkpoint, share: Share) -> dict[str, Any]:
+    by_dtype: Counter[Any] = Counter()
+    for tensor in checkpoint.values():
+        by_dtype[tensor.dtype] += tensor.nbytes
+    counts, redundant = share.experts.counts, share.placement.redundant_experts
+    slots = [count + redundant for count in counts]
+    return {
+        "path": str(checkpoint.folder),
+        "model_type": checkpoint.config.text("model_type") or None,
+        "family": None if share.survey.no_rules else share.survey.family,
+        "files": sum(len(rank.files) for rank in checkpoint.ranks),
+        "tensors": len(checkpoint),
+        "bytes": by_dtype.total(),
+        "dtypes": {dtype.name: count for dtype, count in by_dtype.most_common()},
+        "quantization": checkpoint.config.stored_method(routed=True) or None,
+        "layers": len(share.stage_layers),
+        "experts": list(counts),
+        "draft": bool(share.survey.draft.weights) or (checkpoint.folder / "mtp").is_dir(),
+        "tp_sizes": share.tp_sizes(),
+        "ep_sizes": [n for n in range(1, min(slots, default=1) + 1) if not any(count % n for count in slots)],
+        "most_ep_size": min(slots, default=1),
+    }
+
+
+def _describe_rank(rank: int, share: Share) -> dict[str, Any]:
+    tensors, placement = layout.tensors(share), share.placement
+    return {
+        "rank": rank,
+        "tp_rank": placement.tp_rank,
+        "ep_rank": placement.ep_rank,
+        "experts": share.experts.slots(share.experts.layers[0]) if share.experts.counts else [],
+        "tensors": len(tensors),
+        "bytes": sum(tensor.nbytes for tensor in tensors.values()),
+        "bytes_read": bytes_read(tensors.values()),
+    }
+
+
+def _print(report: dict[str, Any]) -> None:
+    ep_sizes = f"{listing(report['ep_sizes'], 20)} (unequal shares: up to {report['most_ep_size']})"
+    facts = {
+        "path": report["path"],
+        "model": f"{report['model_type'] or 'unknown'}{'' if report['family'] else ' (no rules: loads uncut)'}",
+        "size": f"{size(report['bytes'])} in {report['tensors']} tensors and {report['files']} file(s)",
+        "types": ", ".join(f"{name} {size(count)}" for name, count in report["dtypes"].items()),
+        "quantized": report["quantization"],
+        "layers": f"{report['layers']}{' and a draft block' if report['draft'] else ''}",
+        "experts": " + ".join(map(str, report["experts"])),
+        "TP sizes": listing(report["tp_sizes"], 20),
+        "EP sizes": ep_sizes if report["experts"] else None,
+    }
+    print_table((label, fact) for label, fact in facts.items() if fact)
+    print()
+    rows = [
+        (r["rank"], r["tp_rank"], _ranges(r["experts"]), r["tensors"], size(r["bytes"]), size(r["bytes_read"]))
+        for r in report["ranks"]
+    ]
+    print_table([("rank", "TP rank", "experts", "tensors", "holds", "reads"), *rows])
+
+
+def _ranges(numbers: list[int]) -> str:
+    return listing(f"{run[0]}-{run[-1]}" if len(run) > 1 else run[0] for run in runs(numbers)) or "-"

@@ -1,0 +1,14 @@
+"""Delivering planned tensors to NumPy and Paddle."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+
+@cache
+def paddle_side() -> Any:
+    """The module `paddle_tensors`, on first use: NumPy loads must neither need Paddle nor wait for it."""
+    from fd_loader.runtime import paddle_tensors
+
+    return paddle_tensors

@@ -1,0 +1,103 @@
+"""Between NumPy arrays and Paddle tensors, without copies. The one module that needs Paddle to be installed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fd_loader.errors import LoaderError
+from fd_loader.io.memory import Array, at_address
+from fd_loader.tensor.dtypes import DType
+
+try:
+    import paddle
+except ImportError as error:
+    raise LoaderError(
+        'Paddle tensors need Paddle: install the extra `fd_loader[cpu]` or a GPU build, or pass framework="numpy"'
+    ) from error
+
+Tensor = Any
+
+_NATIVE = (
+    "bool",
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "float16",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
+)
+# Paddle takes these from NumPy only as the bits of another type. To it, every uint16 array is bfloat16.
+_CARRIERS = {"bfloat16": "u2", "float8_e4m3fn": "u1", "float8_e5m2": "u1", "uint32": "i4", "uint64": "i8"}
+
+_TO_PADDLE: dict[DType, tuple[DType, Any]] = {
+    (dtype := np.dtype(getattr(ml_dtypes, name, name))): (np.dtype(_CARRIERS.get(name, dtype)), getattr(paddle, name))
+    for name in (*_NATIVE, *_CARRIERS)
+    if hasattr(paddle, name)
+}
+_TO_NUMPY: dict[Any, DType] = {theirs: ours for ours, (_, theirs) in _TO_PADDLE.items()}
+_HOST = paddle.CPUPlace()
+
+
+def check_supported(name: str, dtype: DType) -> None:
+    if dtype not in _TO_PADDLE:
+        raise LoaderError(f'{name} is of type {dtype}, which Paddle does not have; pass framework="numpy"')
+
+
+def numpy_dtype(tensor: Tensor) -> DType | None:
+    return _TO_NUMPY.get(tensor.dtype)
+
+
+def from_numpy(array: Array) -> Tensor:
+    """A CPU tensor that shares the contiguous array's memory and keeps it alive."""
+    carrier, dtype = _TO_PADDLE[array.dtype]
+    tensor = paddle.Tensor(array.view(carrier), _HOST, False, True)
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def host_memory(tensor: Tensor) -> Array | None:
+    """The memory of a contiguous, allocated CPU tensor. It is valid while the tensor keeps its storage."""
+    if tensor._is_initialized() and tensor.place.is_cpu_place() and tensor.is_contiguous():
+        return at_address(tensor.data_ptr(), tuple(tensor.shape), _TO_NUMPY[tensor.dtype])
+    return None
+
+
+def place_of(device: Any) -> Any:
+    """The place that "cpu", "gpu:1" or a Paddle place stands for."""
+    try:
+        return paddle.device._convert_to_place(device) if isinstance(device, str) else device
+    except (ValueError, RuntimeError) as error:
+        raise LoaderError(f"there is no device {device!r}: {error}") from error
+
+
+def is_host(place: Any) -> bool:
+    return isinstance(place, paddle.CPUPlace) or (type(place) is paddle.base.core.Place and place.is_cpu_place())
+
+
+def empty(shape: tuple[int, ...], dtype: DType, place: Any) -> Tensor:
+    return paddle._C_ops.empty(list(shape), _TO_PADDLE[dtype][1], place)
+
+
+def materialize(tensor: Tensor) -> None:
+    """Give storage on the current device to a parameter that was built under `paddle.LazyGuard`."""
+    if not tensor._is_initialized() and 0 not in tensor.shape:
+        place = paddle.framework._current_expected_place()
+        empty(tuple(tensor.shape), _TO_NUMPY[tensor.dtype], place)._share_buffer_to(tensor)
+
+
+def copy_in(tensor: Tensor, start: int, data: Array) -> None:
+    """Copy contiguous host `data` into a contiguous tensor on any device, from its element `start` on."""
+    with paddle.no_grad():
+        flat = tensor.detach().reshape([-1])
+        flat._slice(start, start + data.size).copy_(from_numpy(data.reshape(-1)), True)
+
+
+def copy_whole(tensor: Tensor, data: Array) -> None:
+    with paddle.no_grad():
+        tensor.copy_(from_numpy(data), True)
