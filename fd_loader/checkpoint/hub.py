@@ -2,39 +2,60 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from fd_loader.checkpoint.discovery import weight_files
-from fd_loader.errors import LoaderError
+from fd_loader.checkpoint.discovery import Listing, discover, weight_files
+from fd_loader.errors import LoaderError, listing
 from fd_loader.formats import READERS
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_OUR_FOLDERS = re.compile(r"|rank[0-9]+|mtp")  # others hold exports for other runtimes
+_SHARD_NUMBER = re.compile(r"-[0-9]+-of-[0-9]+")
+_SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
-def locate(source: str | os.PathLike[str], revision: str | None = None, token: str | None = None) -> Path:
-    """The local file or folder that `source` names, downloaded if it is a hub id."""
+def locate(
+    source: str | os.PathLike[str], revision: str | None = None, token: str | None = None
+) -> tuple[Path, list[Listing]]:
+    """The local file or folder that `source` names, and its files. A hub id is downloaded unless it is cached."""
     path = Path(source).expanduser()
     if os.path.exists(path):
-        return path
+        return path, discover(path)
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source) or source.endswith(tuple(READERS)):
         raise LoaderError(f"{source} does not exist")
     try:
         import huggingface_hub as hub
     except ImportError:
         raise LoaderError(f"{source} is not a local path, and hub ids need the extra `fd_loader[hub]`") from None
+    with suppress(OSError, ValueError):  # not cached, or only in part
+        path = Path(
+            hub.snapshot_download(source, revision=revision, allow_patterns="config.json", local_files_only=True)
+        )
+        return path, discover(path)
     try:
-        # The small files come first, since an index among them tells which of the large ones are the model.
-        folder = Path(hub.snapshot_download(source, revision=revision, token=token, allow_patterns="*.json"))
-        for suffix in READERS:
-            others = ["original/*", "onnx/*", "metal/*", "optimizer*"]
-            others += ["consolidated*"] if (folder / "config.json").exists() else []
-            hub.snapshot_download(
-                source, revision=folder.name, token=token, allow_patterns=f"*{suffix}", ignore_patterns=others
-            )
-            if weight_files([file.name for file in folder.rglob(f"*{suffix}")]):
-                break
+        wanted = [glob.escape(name) for name in _wanted(hub.list_repo_files(source, revision=revision, token=token))]
+        path = Path(hub.snapshot_download(source, revision=revision, token=token, allow_patterns=wanted))
     except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
-        raise LoaderError(f"{source} is not a local path, and fetching it from the hub failed: {error}") from error
-    return folder
+        raise LoaderError(
+            f"{source} is neither a local path nor complete in the hub's cache, and fetching it failed: {error}"
+        ) from error
+    return path, discover(path)
+
+
+def _wanted(names: Sequence[str]) -> list[str]:
+    """Of a repository's files: the config and tokenizer, and one copy of the weights, in the best format."""
+    names = [name for name in names if _OUR_FOLDERS.fullmatch(os.path.dirname(name))]
+    small = [name for name in names if name.endswith(_SMALL_FILES) and not name.endswith(".index.json")]
+    weights = [name for name in names if weight_files([os.path.basename(name)])]
+    weights = [name for name in weights if not name.startswith("consolidated")] or weights
+    for suffix in READERS:
+        if chosen := [name for name in weights if name.removesuffix(".index.json").endswith(suffix)]:
+            if suffix == ".gguf" and len({_SHARD_NUMBER.sub("", name) for name in chosen}) > 1:
+                raise LoaderError(f"it holds several models, {listing(chosen)}; download one and pass its path")
+            return small + chosen
+    raise LoaderError(f"it holds no file ending in {listing(READERS)}")

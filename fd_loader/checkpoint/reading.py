@@ -9,8 +9,9 @@ from functools import cached_property
 from pathlib import Path
 
 from fd_loader.checkpoint.config import Config
-from fd_loader.checkpoint.discovery import Listing, discover
+from fd_loader.checkpoint.discovery import Listing
 from fd_loader.checkpoint.hub import locate
+from fd_loader.checkpoint.quantization import with_quantization
 from fd_loader.errors import LoaderError, listing
 from fd_loader.formats import READERS
 from fd_loader.tensor.dtypes import FP8, INT8
@@ -87,8 +88,7 @@ def open_checkpoint(
     Tensors in the `overrides` files replace or join the checkpoint's. `aliases` maps a wanted name to stored names,
     of which the first that exists stands in for it when it is absent. `revision` and `token` are for the hub.
     """
-    location = locate(path, revision, token)
-    listings = discover(location)
+    location, listings = locate(path, revision, token)
     folder = location if location.is_dir() else location.parent
     config = _config(folder, listings[0].folder)
     if overrides and len(listings) > 1:
@@ -102,6 +102,7 @@ def open_checkpoint(
         _add_aliases(tensors, aliases or {})
         _restore_fp8(tensors, config)
         ranks.append(Rank(found.folder, list(found.files), tensors))
+    config = with_quantization(config, ranks[0].tensors, folder)
     return Checkpoint(folder, config, ranks, in_rank_folders=listings[0].folder != folder)
 
 

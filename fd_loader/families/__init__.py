@@ -17,6 +17,7 @@ FAMILIES: dict[str, Callable[[Config], Model]] = {
     "ernie4_5_moe_vl": models.ernie_vl,
     "ernie4_5_vl_moe": models.ernie_vl,
     "glm4_moe": models.glm4_moe,
+    "gpt_oss": models.gpt_oss,
     "granitemoe": models.granite_moe,
     "llama": models.llama,
     "mistral": models.llama,
@@ -26,6 +27,8 @@ FAMILIES: dict[str, Callable[[Config], Model]] = {
     "qwen3": models.llama,
     "qwen3_moe": models.qwen_moe,
     "qwen3_vl_moe": models.qwen_moe,
+    "step3_text": models.step3,
+    "step3_vl": models.step3_vl,
 }
 """By the config's `model_type`."""
 

@@ -109,6 +109,22 @@ def latent_attention(config: Config) -> Modules:
     return under("self_attn", modules, "attention")
 
 
+def factorized_attention(config: Config) -> Modules:
+    """Step3's MFA: every rank computes one narrow query and the one KV head, and widens the query to its own heads."""
+    width, head_size = hidden(config), config.size("head_dim")
+    heads = Span(config.size("num_attention_heads"), head_size, "attention heads")
+    q = Span(config.size("share_q_dim", 0) or head_size, name="q_proj")
+    k, v = (Span(head_size, name=name) for name in ("k_proj", "v_proj"))
+    modules = {
+        **{span.name: replicated(width, span) for span in (q, k, v)},
+        "qkv_proj": replicated(width, q, k, v),
+        "inter_norm": NORM,
+        "wq": column(q, heads),
+        "o_proj": _output_projection(heads, width),
+    }
+    return under("self_attn", modules, "attention")
+
+
 def _output_projection(heads: Span, width: Span) -> Module:
     return replace(row(heads, width), whole_with_sequences=True)
 

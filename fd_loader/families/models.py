@@ -13,7 +13,9 @@ from fd_loader.families.blocks import (
     column,
     decoder,
     experts,
+    factorized_attention,
     gated,
+    hidden,
     latent_attention,
     mlp,
     moe,
@@ -46,6 +48,32 @@ def granite_moe(config: Config) -> Model:
     parts = gated(config, config.size("intermediate_size"))
     routed = stacked("block_sparse_moe", {"input_linear": parts["gate_up_proj"], "output_linear": parts["down_proj"]})
     return decoder(config, attention(config) | router(config, "block_sparse_moe.router.layer") | routed)
+
+
+def gpt_oss(config: Config) -> Model:
+    width, inner = hidden(config), Span(config.size("intermediate_size"), noun="intermediate features")
+    routed = {
+        "gate_up_proj": column(width, replace(inner, unit=2)),  # gate and up alternate, so a cut keeps pairs
+        "down_proj": replace(row(inner, width), bias_once=True),
+    }
+    routed = {name: replace(module, input_first=True) for name, module in routed.items()}
+    return decoder(config, attention(config) | router(config, "mlp.router") | stacked("mlp.experts", routed))
+
+
+def step3(config: Config) -> Model:
+    routed = router(config, "moe.gate") | stacked("moe", gated(config, config.size("moe_intermediate_size")))
+    shared = mlp(config, "share_expert", config.size("share_expert_dim", 0))
+    return decoder(config, factorized_attention(config) | mlp(config) | routed | shared)
+
+
+def step3_vl(config: Config) -> Model:
+    """The vision tower is whole on every rank."""
+    text = step3(config)
+    block = dict.fromkeys(["self_attn.qkv_proj", "self_attn.out_proj", "mlp.fc1", "mlp.fc2"], replicated())
+    tables = dict.fromkeys(["patch_embedding", "position_embedding", "class_embedding"], NORM)
+    projector = {"vit_downsampler": NORM, "vit_downsampler2": NORM, "vit_large_projector": replicated()}
+    vision = under("vision_model.transformer.layers.*", block) | under("vision_model.embeddings", tables)
+    return replace(text, top=text.top | vision | projector)
 
 
 def deepseek(config: Config) -> Model:

@@ -8,12 +8,12 @@ from dataclasses import replace
 from fd_loader.errors import LoaderError
 from fd_loader.planning.share import Share
 from fd_loader.sharding.modules import InexactCutError, Kind
+from fd_loader.sharding.packing import cast
 from fd_loader.sharding.weights import Weight, apply, translate
-from fd_loader.tensor.dtypes import FLOATS, DType, float_dtype
+from fd_loader.tensor.dtypes import float_dtype
 from fd_loader.tensor.lazy import LazyTensor
 
 _INPUT_FIRST = {"paddle": True, "torch": False}
-_QUANTIZATION_PARTS = ("scale", "scales", "scale_inv", "scale_2", "zero_point", "zp", "zeros")
 
 
 def tensors(
@@ -21,7 +21,7 @@ def tensors(
 ) -> dict[str, LazyTensor]:
     if orientation is not None and orientation not in _INPUT_FIRST:
         raise LoaderError(f'orientation must be "paddle" ([in, out]) or "torch" ([out, in]), not {orientation!r}')
-    cast = None if dtype is None else float_dtype(dtype)
+    wanted = None if dtype is None else float_dtype(dtype)
     weights = share.weights
     if unfuse:
         weights = [part for weight in weights for part in _unfused(share, weight)]
@@ -29,7 +29,7 @@ def tensors(
     for weight in weights:
         parts = weight.parts if orientation is None else _oriented(share, weight, _INPUT_FIRST[orientation])
         for part, tensor in parts.items():
-            planned[weight.tensor_name(part)] = tensor if cast is None else _cast(part, tensor, cast)
+            planned[weight.tensor_name(part)] = cast(part, tensor, wanted)
     return planned
 
 
@@ -64,12 +64,3 @@ def _oriented(share: Share, weight: Weight, input_first: bool) -> dict[str, Lazy
         return weight.parts
     turned = {part for part, tensor in weight.parts.items() if tensor.ndim == 2 + module.stacked and "weight" in part}
     return {part: tensor.transpose() if part in turned else tensor for part, tensor in weight.parts.items()}
-
-
-def _cast(part: str, tensor: LazyTensor, dtype: DType) -> LazyTensor:
-    """Weights and biases take the type. Scales and packed data keep theirs, and the routing bias its precision."""
-    if tensor.dtype.name not in FLOATS or part.endswith(_QUANTIZATION_PARTS):
-        return tensor
-    if part == "e_score_correction_bias" and dtype.itemsize <= tensor.dtype.itemsize:
-        return tensor
-    return tensor.astype(dtype)

@@ -10,7 +10,7 @@ from fd_loader.errors import LoaderError
 from fd_loader.sharding.modules import InexactCutError, Kind, Module
 from fd_loader.sharding.packing import MATRICES, Axes, Packing, ShapeError
 from fd_loader.sharding.weights import Cut, Weight, apply, translate
-from fd_loader.tensor.lazy import LazyTensor
+from fd_loader.tensor.lazy import LazyTensor, pad
 
 _Signature = tuple[object, ...]
 
@@ -49,7 +49,10 @@ class Cutter:
                 cut = self._cuts[key] = self._plan(weight, module, size, rank)
             except InexactCutError as error:
                 raise InexactCutError(f"{weight}: {error}") from None
-        return weight.changed(self._local(module, size, rank), apply(cut, weight.parts))
+        parts = apply(cut, weight.parts)
+        if module.bias_once and rank and (bias := parts.get("bias")):
+            parts["bias"] = pad(bias.narrow(0, 0, 0), 0, bias.shape[0])
+        return weight.changed(self._local(module, size, rank), parts)
 
     def input_first(self, weight: Weight) -> bool:
         """Whether the matrix is stored `[in, out]`. A square one follows the checkpoint's others."""
@@ -100,7 +103,7 @@ class Cutter:
 
     def _possible(self, weight: Weight, module: Module) -> list[bool]:
         """The orientations in which the weight's matrix has the module's shape."""
-        fixed = True if "quant_weight" in weight.parts else module.input_first
+        fixed = _fixed_orientation(weight, module)
         possible = []
         for input_first in (False, True) if fixed is None else (fixed,):
             try:
@@ -132,6 +135,12 @@ class Cutter:
 
 def _matrices(weight: Weight) -> dict[str, LazyTensor]:
     return {part: weight.parts[part] for part in MATRICES if part in weight.parts} or weight.parts
+
+
+def _fixed_orientation(weight: Weight, module: Module) -> bool | None:
+    """What the format, or else the family, says of every checkpoint."""
+    stated = [MATRICES.get(part) for part in weight.parts]
+    return next((input_first for input_first in stated if input_first is not None), module.input_first)
 
 
 def _group(module: Module) -> str:

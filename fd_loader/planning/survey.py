@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
+from itertools import accumulate
 
 from fd_loader.checkpoint.config import Config, MissingKeyError
 from fd_loader.families import FAMILIES, family_of
@@ -18,7 +20,13 @@ from fd_loader.tensor.lazy import LazyTensor
 _LAYER = re.compile(r"((?:.*?\.)?)(layers|mtp_block)\.([0-9]{1,9})\.(.*)", re.DOTALL)
 _NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")
 _DRAFT_ONLY = re.compile(r"(?:^|\.)mtp(?:_emb_norm|_hidden_norm|_linear_proj)?\.")
-_JOINED_PARTS = {"bias": "bias", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}
+_JOINED_PARTS = {
+    "bias": "bias",
+    "blocks": "blocks",
+    "scales": "scales",
+    "scale": "weight_scale",
+    "scale_inv": "weight_scale_inv",
+}
 """Stacked tensors that are bare parameters add their part with an underscore: `down_proj_bias`."""
 
 _STACKED_BY_NAME = Module(Kind.WHOLE, role="ffn", routed=True, stacked=True)
@@ -73,6 +81,16 @@ class Survey:
             name = f"{bank.prefix}{number}.{tail}"
             self._add(found, name, self._in_layer(f"{bank.key}#{group}.{tail}"), bank.layer).expert = number
         return iter(found.values())
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        """Every weight of both sections by name, all experts included."""
+        ends = list(accumulate(self.config.experts))
+        found = [*self.main.weights, *self.draft.weights]
+        for bank in (*self.main.banks, *self.draft.banks):
+            for number in bank.members:
+                found += self.expert(bank, number, bisect_right(ends, number))
+        return {weight.name: weight for weight in found}
 
     def _sort(self) -> None:
         banks: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))

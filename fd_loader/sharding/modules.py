@@ -72,6 +72,8 @@ class Module:
     """Set where the orientation is the same in every checkpoint."""
     whole_with_sequences: bool = False
     """Sequence-parallel MoE cuts the tokens instead of this module."""
+    bias_once: bool = False
+    """Every rank adds the bias before their results are summed, so all but the first hold zeros."""
 
     def spans(self, side: Side) -> tuple[Span, ...]:
         return self.outputs if side == "out" else (self.inputs,)

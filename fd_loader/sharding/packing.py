@@ -8,17 +8,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fd_loader.checkpoint.config import Config
+from fd_loader.checkpoint.quantization import group_settings
 from fd_loader.errors import LoaderError
 from fd_loader.sharding.modules import InexactCutError, Kind, Module, Side
-from fd_loader.tensor.dtypes import BYTE, FP8
+from fd_loader.tensor.dtypes import BYTE, FLOATS, FP8, DType
 from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.sources import Shape
 
-MATRICES = ("weight", "quant_weight")
-"""The parts that hold a weight's values and show its orientation."""
+MATRICES: dict[str, bool | None] = {"weight": None, "quant_weight": True, "qweight": True, "blocks": False}
+"""The parts that hold a weight's values, and whether their format puts the inputs first. None: it may or may not."""
 
 ACTIVATION_SCALES = ("activation_scale", "input_scale", "in_scale")
 """A rank quantizes tokens before sending them to other ranks' experts, so it needs these for all experts."""
+
+_QUANTIZATION_PARTS = ("scale", "scales", "scale_inv", "scale_2", "zero_point", "zp", "zeros")
+_WORD = 32  # bits
 
 
 class Axis(NamedTuple):
@@ -32,6 +36,10 @@ class Axis(NamedTuple):
     stored: int = 1
     block: str = "block"
     """What a cut inside the block would break."""
+    restarts: bool = False
+    """Its values count up from the first feature, so every share's are a prefix of the whole's."""
+    sealed: bool = False
+    """The block is the whole side, and two of them end to end are not a larger one."""
 
     def length(self, features: int) -> int:
         return -(-features // self.logical) * self.stored
@@ -46,12 +54,16 @@ class Axis(NamedTuple):
             raise InexactCutError(
                 f"{len(features)} of its {total} {self.side}puts cut through a {self.block} of {self.logical}"
             )
-        return range(self.length(features.start), self.length(features.stop))
+        indices = range(self.length(features.start), self.length(features.stop))
+        return range(len(indices)) if self.restarts else indices
 
 
 OUT, IN = Axis("out"), Axis("in")
 FREE, SINGLE = Axis(None, stored=0), Axis(None, stored=1)
 Axes = tuple[Axis, ...]
+
+_MX_BLOCKS = Axis("in", 32, 1, "MXFP4 block")
+_MXFP4 = {"blocks": (OUT, _MX_BLOCKS, Axis(None, stored=16)), "scales": (OUT, _MX_BLOCKS)}
 
 
 class ShapeError(LoaderError):
@@ -69,7 +81,7 @@ class Packing:
         described = {}
         for part, tensor in parts.items():
             lead = (FREE,) if module.stacked and tensor.ndim else ()
-            forms = [lead + form for form in self._forms(module, part, tensor, input_first)]
+            forms = [lead + form for form in self._forms(module, part, parts, input_first)]
             if part not in MATRICES and math.prod(tensor.shape[len(lead) :]) == 1:
                 forms.append((FREE,) * tensor.ndim)  # one value for the whole matrix
             if not forms:
@@ -81,10 +93,11 @@ class Packing:
             described[part] = form
         return described
 
-    def _forms(self, module: Module, part: str, tensor: LazyTensor, input_first: bool) -> Iterator[Axes]:
+    def _forms(self, module: Module, part: str, parts: Mapping[str, LazyTensor], input_first: bool) -> Iterator[Axes]:
         def matrix(out: Axis, into: Axis) -> Axes:
             return (into, out) if input_first else (out, into)
 
+        tensor = parts[part]
         if module.kind is Kind.PER_HEAD:
             head = Axis("out", module.outputs[0].unit, 1, "head")
             yield from [(head,), (OUT,), (head, FREE), (SINGLE,), ()]
@@ -92,6 +105,10 @@ class Packing:
             yield matrix(OUT, IN)
         elif part in ("bias", "e_score_correction_bias", "super_scales", "code_scale", "code_zp"):
             yield from [(OUT,), (FREE, OUT)]
+        elif "qweight" in parts and part in (grouped := self._grouped(module, "g_idx" in parts)):
+            yield grouped[part]
+        elif "blocks" in parts and part in _MXFP4:
+            yield _MXFP4[part]
         elif part == "quant_weight":
             yield self._ernie_codes(module, tensor)
         elif part == "weight_scale" and tensor.dtype == BYTE and input_first:  # 2-bit ERNIE: two groups to a byte
@@ -100,7 +117,26 @@ class Packing:
             rows, columns = (self.config.quantization.sizes("weight_block_size", 128) * 2)[:2]
             if part == "weight_scale_inv" or self._has_blocks(module):
                 yield matrix(Axis("out", rows or 1, 1, "scale block"), Axis("in", columns or 1, 1, "scale block"))
-            yield from [(OUT,), matrix(OUT, SINGLE)]
+            yield from [(OUT,), (OUT, SINGLE), (SINGLE, OUT)]
+
+    def _grouped(self, module: Module, indexed: bool) -> dict[str, Axes]:
+        """GPTQ and AWQ: codes packed into 32-bit words, with a scale and a zero point for each group of inputs."""
+        settings = group_settings(self.config)
+        common = math.gcd(_WORD, settings.bits)  # 3-bit codes straddle words, and meet a boundary after 32
+        packed_in = Axis("in", _WORD // common, settings.bits // common, "packed word")
+        packed_out = packed_in._replace(side="out")
+        if indexed and not settings.sequential:
+            groups, index = FREE, IN  # any input may belong to any group, so each rank needs them all
+        elif settings.group_size == -1 or 0 < module.size("in") <= settings.group_size:
+            groups, index = SINGLE, IN
+        else:
+            groups, index = Axis("in", settings.group_size, 1, "quantization group"), Axis("in", restarts=True)
+        return {
+            "qweight": (IN, packed_out) if settings.method == "awq" else (packed_in, OUT),
+            "qzeros": (groups, packed_out),
+            "scales": (groups, OUT),
+            "g_idx": (index,),
+        }
 
     def _has_blocks(self, module: Module) -> bool:
         declared = self.config.quantization.get("weight_block_size")
@@ -112,12 +148,22 @@ class Packing:
         if tensor.dtype == BYTE:
             return Axis("in", 64, 16, "group of 2-bit codes"), OUT
         plain = self.config.stored_method(module.routed) in ("w4a8", "w4afp8") and not self.config.flag("is_permuted")
-        if plain and tensor.shape[-2:] == (module.size("in"), module.size("out")):
+        if plain and _fits((IN, OUT), module, tensor.shape[-2:]):
             return IN, OUT
         # In a kernel's own order, the whole matrix is one block.
-        rows, columns = module.size("in") or 1, module.size("out") or 1
+        halves, width = (1, 1, *tensor.shape)[-2:]
+        rows, columns = module.size("in") or 2 * halves or 1, module.size("out") or width or 1
         whole = "matrix packed in kernel order, with a side"
-        return Axis("in", rows, -(-rows // 2), whole), Axis("out", columns, columns, whole)
+        return Axis("in", rows, -(-rows // 2), whole), Axis("out", columns, columns, whole, sealed=True)
+
+
+def cast(part: str, tensor: LazyTensor, dtype: DType | None) -> LazyTensor:
+    """Weights and biases take the type. Scales and packed data keep theirs, and the routing bias its precision."""
+    if dtype is None or tensor.dtype.name not in FLOATS or part.endswith(_QUANTIZATION_PARTS):
+        return tensor
+    if part == "e_score_correction_bias" and dtype.itemsize <= tensor.dtype.itemsize:
+        return tensor
+    return tensor.astype(dtype)
 
 
 def _fits(form: Axes, module: Module, shape: Shape) -> bool:

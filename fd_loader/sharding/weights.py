@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+import numpy as np
+
+from fd_loader.errors import LoaderError, listing
 from fd_loader.sharding.modules import Module, Side
-from fd_loader.sharding.packing import Axes
-from fd_loader.tensor.lazy import LazyTensor, take
+from fd_loader.sharding.packing import ACTIVATION_SCALES, Axes
+from fd_loader.tensor.lazy import LazyTensor, broadcast, concat, from_array, stack, take
+from fd_loader.tensor.pipeline import read
+from fd_loader.tensor.sources import Shape
 
 Cut = dict[str, tuple[int, list[range]]]
 """For each part that a cut touches: the stored axis, and the indices to keep."""
+
+_WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
+_KV_SCALES = frozenset({"k_scale", "v_scale"})
 
 
 @dataclass(slots=True)
@@ -61,3 +69,70 @@ def translate(module: Module, axes: Mapping[str, Axes], side: Side, features: Se
 
 def apply(cut: Cut, parts: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     return {part: take(tensor, *cut[part]) if part in cut else tensor for part, tensor in parts.items()}
+
+
+def fuse(weights: Sequence[Weight], describe: Callable[[Weight], Mapping[str, Axes]]) -> Weight:
+    """Projections of the same input as one weight, under the first one's name, their outputs end to end.
+
+    Parts that the projections must share (`g_idx`, `input_scale`) are small, and are read here to be compared.
+    """
+    first = weights[0]
+    if len(weights) == 1:
+        return first
+    modules = [weight.module for weight in weights if weight.module]
+    axes = [describe(weight) for weight in weights]
+    # The KV cache's scales are stored with k and v, and say nothing of their matrices.
+    parts = {part: weight.parts[part] for weight in weights for part in _KV_SCALES & weight.parts.keys()}
+    try:
+        if len({frozenset(weight.parts) - _KV_SCALES for weight in weights}) > 1:
+            raise LoaderError(f"they have different tensors, {listing(sorted(weight.parts) for weight in weights)}")
+        if len(inputs := {module.size("in") for module in modules}) > 1:
+            raise LoaderError(f"they have {listing(sorted(inputs))} inputs")
+        for part in first.parts:
+            if part not in _KV_SCALES:
+                tensors = [weight.parts[part] for weight in weights]
+                parts[part] = _fused(part, tensors, [each[part] for each in axes], modules)
+    except LoaderError as error:
+        names = listing(weight.name for weight in weights)
+        raise LoaderError(f"{names} cannot be fused: {error}; load them apart") from None
+    outputs = tuple(span for module in modules for span in module.outputs)
+    return first.changed(replace(modules[0], outputs=outputs), parts)
+
+
+def _fused(part: str, tensors: list[LazyTensor], forms: list[Axes], modules: list[Module]) -> LazyTensor:
+    sizes = [module.size("out") for module in modules]
+    positions = [next((n for n, axis in enumerate(form) if axis.side == "out"), None) for form in forms]
+    if part in _WEIGHT_SCALES and None in positions:
+        # A scale for a whole matrix becomes one for each output, shaped as the others' are if they have such.
+        experts = tensors[0].shape[:1] if modules[0].stacked else ()
+        shaped = [(tensor.shape, at) for tensor, at in zip(tensors, positions, strict=True) if at is not None]
+        shape, position = shaped[0] if shaped else ((*experts, 1), len(experts))
+        tensors = [
+            _spread(tensor, (*shape[:position], size, *shape[position + 1 :])) if at is None else tensor
+            for tensor, at, size in zip(tensors, positions, sizes, strict=True)
+        ]
+    elif positions[0] is None:
+        return _shared(part, tensors)
+    else:
+        position = positions[0]
+    for form, at, size in zip(forms[:-1], positions, sizes, strict=False):
+        if at is not None and (form[at].sealed or size % form[at].logical):
+            raise LoaderError(f"{size} outputs end inside a {form[at].block} of {form[at].logical}")
+    return concat(tensors, position)
+
+
+def _spread(scale: LazyTensor, shape: Shape) -> LazyTensor:
+    """One value, or one for each expert of a stack, repeated to fill `shape`."""
+    if scale.nbytes == scale.dtype.itemsize:
+        return broadcast(scale, shape)
+    return stack(broadcast(scale.select(0, expert), shape[1:]) for expert in range(shape[0]))
+
+
+def _shared(part: str, tensors: list[LazyTensor]) -> LazyTensor:
+    """A part that describes the input. It is quantized once for all projections, so its largest scale must serve."""
+    arrays = read(tensors)
+    if part in ACTIVATION_SCALES and len({array.shape for array in arrays}) == 1:
+        return from_array(np.asarray(np.max(arrays, axis=0)))
+    if not all(np.array_equal(arrays[0], array) for array in arrays[1:]):
+        raise LoaderError(f"their {part} differ")
+    return tensors[0]
