@@ -5,6 +5,7 @@ from fd_loader.checkpoint.writing import save
 from fd_loader.errors import LoaderError
 from fd_loader.layouts import plan
 from fd_loader.runtime.loading import load, load_into, stream
+from fd_loader.runtime.pull import Weights
 from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
 
@@ -15,6 +16,7 @@ __all__ = [
     "LazyTensor",
     "LoaderError",
     "Placement",
+    "Weights",
     "load",
     "load_into",
     "open_checkpoint",
