@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
 from fd_loader.errors import LoaderError
-from fd_loader.layouts import checkpoint
+from fd_loader.layouts import checkpoint, trtllm
 from fd_loader.planning.share import Share
 from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
@@ -25,6 +25,10 @@ def plan(
     `dtype` casts weights but not their scales. `orientation` turns linear weights to "paddle" (`[in, out]`) or
     "torch" (`[out, in]`). `unfuse` stores q, k, v, gate and up apart, and `pad_vocab` pads as FastDeploy does.
     """
+    if layout == "trtllm":
+        if orientation or unfuse or pad_vocab:
+            raise LoaderError("the trtllm layout takes no orientation, unfuse or pad_vocab")
+        return trtllm.tensors(Share(as_checkpoint(source), placement), dtype=dtype)
     if layout != "checkpoint":
         raise LoaderError(f"there is no layout {layout!r}")
     share = Share(as_checkpoint(source), placement, pad_vocab=pad_vocab)

@@ -1,0 +1,52 @@
+"""Finding tied weights, which a pickle holds under each of their names and safetensors under one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fd_loader.checkpoint.config import Config
+from fd_loader.io.memory import raw
+from fd_loader.tensor.lazy import LazyTensor, View
+from fd_loader.tensor.pieces import PIECE
+from fd_loader.tensor.pipeline import read
+
+_HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
+
+
+def tied_duplicates(tensors: Mapping[str, LazyTensor], config: Config) -> dict[str, str]:
+    """Each name that can be dropped, with the name under which its values stay."""
+    heads = [name for name in tensors if name.endswith(_HEAD)]
+    # A loader ties the head again only if the config lets it, and then from the embedding: that name must survive.
+    droppable = heads if config.flag("tie_word_embeddings", default=True) else []
+    owners: dict[object, str] = {}
+    duplicates = {}
+    for name in [name for name in tensors if name not in heads] + droppable:
+        view = tensors[name]
+        if isinstance(view, View) and view.nbytes:
+            place = (id(view.source), view.offset, view.shape, view.strides, view.dtype)
+            if (owner := owners.setdefault(place, name)) != name:
+                duplicates[name] = owner
+    # In two shards, or saved by Paddle, the head is a copy.
+    if embedding := next((name for name in tensors if name.endswith(_EMBEDDING) and name not in duplicates), None):
+        for name in droppable:
+            if name not in duplicates and _same_table(tensors[embedding], tensors[name]):
+                duplicates[name] = embedding
+    return duplicates
+
+
+def _same_table(embedding: LazyTensor, head: LazyTensor) -> bool:
+    if head.ndim != 2 or head.dtype != embedding.dtype or not head.nbytes:
+        return False
+    if head.shape != embedding.shape:
+        embedding = embedding.transpose() if embedding.ndim == 2 else embedding
+    if head.shape != embedding.shape:
+        return False
+    rows = head.shape[0]
+    step = max(1, 16 * PIECE * rows // head.nbytes)
+    for top in range(0, rows, step):
+        ours, theirs = read([table.narrow(0, top, min(top + step, rows)) for table in (embedding, head)])
+        if not np.array_equal(raw(ours), raw(theirs)):
+            return False
+    return True
