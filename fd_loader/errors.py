@@ -10,6 +10,10 @@ class LoaderError(ValueError):
     """A checkpoint, an option or a destination that cannot be loaded as asked."""
 
 
+class WriteError(LoaderError):
+    """A destination that is read-only, full or failing."""
+
+
 def listing(items: Iterable[object], most: int = 8) -> str:
     """The first few items, and how many more there are."""
     words = [str(item) for item in items]
@@ -23,4 +27,5 @@ def os_errors(action: str, path: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise LoaderError(f"cannot {action} {path}: {error.strerror or error}") from error
+        kind = WriteError if action == "write" else LoaderError
+        raise kind(f"cannot {action} {path}: {error.strerror or error}") from error

@@ -19,15 +19,20 @@ class File:
 
     path: Path
     stat: os.stat_result
+    checksummed: bool = False
+    """Whoever reads it verifies the bytes, so its stat need not vouch for them."""
 
     @property
     def size(self) -> int:
         return self.stat.st_size
 
     def check_unchanged(self, now: os.stat_result) -> None:
-        then = self.stat
-        if (now.st_ino, now.st_size, now.st_mtime_ns) != (then.st_ino, then.st_size, then.st_mtime_ns):
+        if not self.checksummed and _version(now) != _version(self.stat):
             raise LoaderError(f"{self.path} was changed or replaced after the checkpoint was opened; open it again")
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 @contextmanager

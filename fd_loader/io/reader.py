@@ -35,22 +35,22 @@ class _Handle:
     """A file's descriptors. They close with the last reference, so eviction never pulls one from under a read."""
 
     def __init__(self, file: File) -> None:
-        resources = ExitStack()
-        self.close = weakref.finalize(self, resources.close)
-        self.buffered = os.open(file.path, os.O_RDONLY)
-        resources.callback(os.close, self.buffered)
-        file.check_unchanged(os.fstat(self.buffered))
-        os.posix_fadvise(self.buffered, 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead into other ranks' bytes
-        self.residency = Residency(self.buffered, file.size)
-        resources.callback(self.residency.close)
-        self.direct: int | None
-        try:
-            self.direct = os.open(file.path, os.O_RDONLY | os.O_DIRECT)
-        except OSError:  # the file system has no direct I/O, or descriptors are short
-            self.direct = None
-        else:
-            resources.callback(os.close, self.direct)
-            file.check_unchanged(os.fstat(self.direct))
+        with ExitStack() as resources:
+            self.buffered = os.open(file.path, os.O_RDONLY)
+            resources.callback(os.close, self.buffered)
+            file.check_unchanged(os.fstat(self.buffered))
+            os.posix_fadvise(self.buffered, 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead into other ranks' bytes
+            self.residency = Residency(self.buffered, file.size)
+            resources.callback(self.residency.close)
+            self.direct: int | None
+            try:
+                self.direct = os.open(file.path, os.O_RDONLY | os.O_DIRECT)
+            except OSError:  # the file system has no direct I/O, or descriptors are short
+                self.direct = None
+            else:
+                resources.callback(os.close, self.direct)
+                file.check_unchanged(os.fstat(self.direct))
+            self.close = weakref.finalize(self, resources.pop_all().close)
 
 
 class _Speedometer:
@@ -127,7 +127,8 @@ class Reader:
                     del self._recent[next(iter(self._recent))]
                 self._recent[file] = handle = _Handle(file)
                 self._alive.add(handle)
-                self._touched.add(file)
+                if not file.checksummed:
+                    self._touched.add(file)
             return self._recent[file]
 
     def _read_direct(self, handle: _Handle, offset: int, out: Array) -> bool:

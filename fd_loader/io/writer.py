@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from fd_loader.errors import LoaderError, os_errors
+from fd_loader.errors import LoaderError, WriteError, os_errors
 from fd_loader.io.libc import PAGE, reserve
 from fd_loader.io.memory import Allocator, Array
 
@@ -85,7 +85,7 @@ def sync(path: Path) -> None:
 def check_space(folder: Path, needed: int) -> None:
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if needed > (free := shutil.disk_usage(existing).free):
-        raise LoaderError(f"{folder} needs {needed / 1e9:.2f} GB, and its disk has {free / 1e9:.2f} GB free")
+        raise WriteError(f"{folder} needs {needed / 1e9:.2f} GB, and its disk has {free / 1e9:.2f} GB free")
 
 
 @contextmanager

@@ -56,7 +56,8 @@ def _strided(view: View, out: Array) -> Iterator[Piece]:
     if extent <= PIECE and gap < _GAP and (stride <= _GAP or extent - view.nbytes < _GAP * size):
         yield view, out
         return
-    step = 1 if gap >= _GAP or extent <= PIECE else max(1, PIECE // stride)
+    # The run of `step` indices is `step` strides less the last one's gap, which is negative where they overlap.
+    step = 1 if gap >= _GAP or extent <= PIECE else max(1, (PIECE + min(gap, 0)) // stride)
     step -= step % 32 if step > 32 else 0  # whole tiles for the transposing kernel
     before = (slice(None),) * axis
     for start in range(0, size, step):
@@ -90,16 +91,20 @@ def slabs(tensor: LazyTensor, size: int = PIECE) -> Iterator[LazyTensor]:
         for part in tensor.parts:
             yield from slabs(part, size)
     else:
-        length = tensor.shape[axis]
-        target = size if all(_cuts_cheaply(view, axis) for view in tensor.views()) else max(size, PANEL)
-        step = max(1, target // (tensor.nbytes // length))
+        length, step = tensor.shape[axis], slab_length(tensor, axis, size)
         for start in range(0, length, step):
             part = tensor.narrow(axis, start, min(start + step, length))
             yield from slabs(part, size) if step == 1 else [part]
+
+
+def slab_length(tensor: LazyTensor, axis: int, size: int = PIECE) -> int:
+    """How many indices of `axis` to take at a time: `size` bytes' worth, or more where each cut repeats work."""
+    target = size if all(_cuts_cheaply(view, axis) for view in tensor.views()) else max(size, PANEL)
+    return max(1, target // (tensor.nbytes // tensor.shape[axis]))
 
 
 def _cuts_cheaply(view: View, axis: int) -> bool:
     """Whether the parts of a cut along `axis` read and compute no more than the whole does."""
     if not isinstance(view.source, File):
         return not isinstance(view.source, Output)
-    return view.strides[axis] >= max(s for s, size in zip(view.strides, view.shape, strict=True) if size > 1)
+    return all(view.strides[axis] >= s for s, size in zip(view.strides, view.shape, strict=True) if size > 1)
