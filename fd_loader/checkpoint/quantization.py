@@ -50,7 +50,7 @@ def group_settings(config: Config) -> GroupSettings:
     """The checked settings of a checkpoint that holds a `qweight`."""
     settings = config.quantization
     method = settings.text("quant_method").lower()
-    if not method or not {"bits", "group_size"} <= settings.values.keys():
+    if not method or None in (settings.get("bits"), settings.get("group_size")):
         raise LoaderError(
             f"packed weights (qweight) need a quant_method, bits and a group_size, and {config.origin} does not give "
             f"them; add a quantization_config to it, or restore {' or '.join(_FILES)}"

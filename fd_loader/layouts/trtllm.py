@@ -101,7 +101,7 @@ class _Source:
 
     def take_vocabulary(self) -> dict[Kind, LazyTensor]:
         """The embedding and the head, if this stage has them, uncut: TensorRT-LLM shares them out in its own way."""
-        tables = {}
+        tables: dict[Kind, LazyTensor] = {}
         for weight in self.share.selected:
             if weight.module and weight.module.kind in (Kind.EMBEDDING, Kind.HEAD) and "weight" in weight.parts:
                 del self._left[weight.tensor_name("weight")]

@@ -51,7 +51,7 @@ class Weights:
         self.config = with_quantization(replace(stored, values={**stored.values, **(config or {})}), self._tensors)
         self.placement = placement
         self._dtype = None if dtype is None else float_dtype(dtype)
-        self._unknown = Module(Kind.LINEAR, input_first=input_first)
+        self._input_first = input_first
         self._survey = Survey(self._tensors, self.config)
         self._cutter = Cutter(Packing(self.config), self._survey.main.weights)
 
@@ -102,7 +102,9 @@ class Weights:
         matrix = next((part for part in MATRICES if part in weight.parts), None)
         if matrix is None:
             raise LoaderError(f"{prefix} is no linear layer: it has {listing(weight.parts)}; use `tensor` or `shard`")
-        module = weight.module if weight.module and not weight.lacks_rule else self._unknown
+        module = weight.module
+        if module is None or weight.lacks_rule:
+            module = Module(Kind.LINEAR, routed=weight.expert is not None, input_first=self._input_first)
         weight = weight.changed(module, weight.parts)
         if side and module.cut == side and not sizes:
             return weight
@@ -117,9 +119,10 @@ class Weights:
 
     def _cut(self, weight: Weight) -> Weight:
         placement = self.placement
-        routed = weight.expert is not None or bool(weight.module and weight.module.routed)
+        routed = weight.module and weight.module.routed
+        size, rank = placement.expert_tp if routed else (placement.tp_size, placement.tp_rank)
         try:
-            return self._cutter.cut(weight, *placement.expert_tp if routed else (placement.tp_size, placement.tp_rank))
+            return self._cutter.cut(weight, size, rank)
         except InexactCutError as error:
             raise InexactCutError(f"{error}; use another tensor-parallel size, or `replicated`") from None
 

@@ -1,0 +1,144 @@
+"""PyTorch pickles, and `fd-loader convert` from pickles to safetensors."""
+
+import datetime
+import json
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from packed import arrays
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import fd_loader as fd
+from fd_loader.cli import main
+from fd_loader.tensor.lazy import file_views
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@pytest.fixture
+def state():
+    base = torch.randn(6, 8, generator=torch.Generator().manual_seed(0))
+    return {
+        "base": base,
+        "window": base[1:5, 2::2],
+        "transposed": base.T,
+        "expanded": base[0].expand(3, 8),
+        "parameter": torch.nn.Parameter(base + 1),
+        "scalar": torch.tensor(3),
+        "empty": torch.zeros(0, 4),
+        **{str(t): base.to(t) for t in (torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int8, torch.bool)},
+    }
+
+
+def check(source, state):
+    loaded = arrays(fd.open_checkpoint(source))
+    assert loaded.keys() == state.keys()
+    for name, tensor in state.items():
+        assert f"torch.{loaded[name].dtype}" == str(tensor.dtype)
+        np.testing.assert_array_equal(loaded[name].astype(np.float32), tensor.detach().float().numpy(), strict=True)
+
+
+def test_tensors_are_views_of_the_file(tmp_path, state):
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    check(tmp_path, state)
+    assert len(list(file_views(fd.open_checkpoint(tmp_path).values()))) == len(state)
+
+
+def test_the_format_before_zip(tmp_path, state, caplog):
+    del state["torch.float8_e4m3fn"]
+    torch.save(state, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    check(tmp_path, state)
+    assert "read into memory whole" in caplog.text
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_an_archive_that_another_tool_packed_again(tmp_path, state, compression):
+    torch.save(state, tmp_path / "original")
+    with zipfile.ZipFile(tmp_path / "original") as old, zipfile.ZipFile(tmp_path / "m.bin", "w", compression) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    check(tmp_path, state)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"when": datetime.date(2020, 1, 1)}, "weights_only"),
+        ({"nested": {"a": torch.ones(1)}, "b": torch.ones(1)}, "nested is not a dense tensor"),
+        ([torch.ones(1)], "no dict of tensors"),
+        (b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+        (b"PK\3\4 and no more", "truncated or damaged"),
+    ],
+)
+def test_refusals(tmp_path, content, message):
+    path = tmp_path / "pytorch_model.bin"
+    path.write_bytes(content) if isinstance(content, bytes) else torch.save(content, path)
+    with pytest.raises(fd.LoaderError, match=f"pytorch_model.bin.*{message}"):
+        fd.open_checkpoint(tmp_path)
+
+
+def test_without_torch(tmp_path, monkeypatch):
+    (tmp_path / "pytorch_model.bin").touch()
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(fd.LoaderError, match=r"fd_loader\[torch\]"):
+        fd.open_checkpoint(tmp_path)
+
+
+def convert(capsys, source, output, *flags):
+    assert main(["convert", str(source), str(output), "--json", *flags]) == 0
+    return json.loads(capsys.readouterr().out)["dropped"]
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_transformers_loads_a_converted_tied_model(tmp_path, capsys, shards):
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("llama", **sizes, num_attention_heads=2, tie_word_embeddings=True)
+    )
+    model.config.save_pretrained(source := tmp_path / "in")
+    state = dict(reversed(model.state_dict().items()))
+    files = {name: f"pytorch_model-{shards if name == HEAD else 1}-of-{shards}.bin" for name in state}
+    for file in set(files.values()):
+        torch.save({name: tensor for name, tensor in state.items() if files[name] == file}, source / file)
+    (source / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    assert convert(capsys, source, tmp_path / "out") == {HEAD: EMBEDDING}
+    torch.testing.assert_close(
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), state, atol=0, rtol=0
+    )
+
+
+def test_only_exact_duplicates_are_dropped(tmp_path, capsys, state):
+    torch.save(state | {"again": state["base"], "equal": state["base"].clone()}, tmp_path / "model.bin")
+    assert convert(capsys, tmp_path / "model.bin", tmp_path / "out") == {"again": "base"}
+    check(tmp_path / "out", state | {"equal": state["base"]})
+
+
+@pytest.mark.parametrize(("tied", "same"), [(False, True), (True, False)])
+def test_a_head_stays_unless_config_and_values_both_tie_it(tmp_path, capsys, tied, same):
+    table = torch.ones(4, 2)
+    torch.save({EMBEDDING: table, HEAD: table if same else table * 2}, tmp_path / "model.bin")
+    (tmp_path / "config.json").write_text(json.dumps({"tie_word_embeddings": tied}))
+    assert convert(capsys, tmp_path, tmp_path / "out") == {}
+
+
+def test_pdparams_in_rank_folders(tmp_path, capsys):
+    import paddle
+
+    table = np.arange(12, dtype=np.float32).reshape(4, 3)
+    for rank in range(2):
+        state = {EMBEDDING: paddle.to_tensor(table + rank), HEAD: paddle.to_tensor(table.T + rank)}
+        paddle.save(state, str(tmp_path / f"in/rank{rank}/model_state.pdparams"))
+    assert convert(capsys, tmp_path / "in", tmp_path / "out", "--dtype", "bfloat16") == {HEAD: EMBEDDING}
+    written = load_file(tmp_path / "out/rank1/model.safetensors")
+    torch.testing.assert_close(written, {EMBEDDING: torch.tensor(table + 1).bfloat16()})
+
+
+def test_parallel_flags_need_the_trtllm_layout(tmp_path, capsys, state):
+    torch.save(state, tmp_path / "model.bin")
+    assert main(["convert", str(tmp_path), str(tmp_path / "out"), "-tp", "2"]) == 1
+    assert "fd-loader shard" in capsys.readouterr().err
