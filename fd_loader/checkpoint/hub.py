@@ -19,7 +19,13 @@ _SHARD_NUMBER = re.compile(r"-[0-9]+-of-[0-9]+")
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
-def locate(
+def locate(source: str | os.PathLike[str], revision: str | None = None, token: str | None = None) -> Path:
+    """The local file or folder that `source` names. One that exists need not hold a checkpoint."""
+    path = Path(source).expanduser()
+    return path if os.path.exists(path) else find_files(source, revision, token)[0]
+
+
+def find_files(
     source: str | os.PathLike[str], revision: str | None = None, token: str | None = None
 ) -> tuple[Path, list[Listing]]:
     """The local file or folder that `source` names, and its files. A hub id is downloaded unless it is cached."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.discovery import Listing
-from fd_loader.checkpoint.hub import locate
+from fd_loader.checkpoint.hub import find_files
 from fd_loader.checkpoint.quantization import with_quantization
 from fd_loader.errors import LoaderError, listing
 from fd_loader.formats import READERS
@@ -88,7 +88,7 @@ def open_checkpoint(
     Tensors in the `overrides` files replace or join the checkpoint's. `aliases` maps a wanted name to stored names,
     of which the first that exists stands in for it when it is absent. `revision` and `token` are for the hub.
     """
-    location, listings = locate(path, revision, token)
+    location, listings = find_files(path, revision, token)
     folder = location if location.is_dir() else location.parent
     config = _config(folder, listings[0].folder)
     if overrides and len(listings) > 1:
