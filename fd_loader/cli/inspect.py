@@ -50,7 +50,7 @@ def _describe(checkpoint: Checkpoint, share: Share) -> dict[str, Any]:
         "quantization": checkpoint.config.stored_method(routed=True) or None,
         "layers": len(share.stage_layers),
         "experts": list(counts),
-        "draft": bool(share.survey.draft.weights) or (checkpoint.folder / "mtp").is_dir(),
+        "draft": share.has_draft,
         "tp_sizes": share.tp_sizes(),
         "ep_sizes": [n for n in range(1, min(slots, default=1) + 1) if not any(count % n for count in slots)],
         "most_ep_size": min(slots, default=1),

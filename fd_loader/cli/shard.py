@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
-from fd_loader.checkpoint.kv_scales import find_scales, read_scales
+from fd_loader.checkpoint.kv_scales import find_scales
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.checkpoint.writing import check_vacant, copy_companions, write_shards
 from fd_loader.cli.options import Commands, add_command, add_parallelism, checkpoint_of
@@ -52,17 +53,15 @@ def run(options: argparse.Namespace) -> None:
 
 def _rank_tensors(checkpoint: Checkpoint, options: argparse.Namespace, rank: int) -> dict[str, LazyTensor]:
     """The main model and any draft block. For expert parallelism, every folder holds all experts, whole."""
-    tensors: dict[str, LazyTensor] = {}
-    for draft in (False, True):
-        placement = Placement(
-            tp_size=options.tensor_parallel_size, tp_rank=rank, sequence_parallel=options.sequence_parallel, draft=draft
-        )
-        share = Share(checkpoint, placement, whole_experts=options.enable_expert_parallel)
-        tensors |= layout.tensors(share)
-        if not (share.survey.draft.weights or (checkpoint.folder / "mtp").is_dir()):
-            break
-    # The scales' own file is copied, since FastDeploy reads that.
-    if path := find_scales(checkpoint.folder):
-        for name in read_scales(path):
+    placement = Placement(
+        tp_size=options.tensor_parallel_size, tp_rank=rank, sequence_parallel=options.sequence_parallel
+    )
+    main = Share(checkpoint, placement, whole_experts=options.enable_expert_parallel)
+    tensors = layout.tensors(main)
+    if main.has_draft:
+        draft = Share(checkpoint, replace(placement, draft=True), whole_experts=options.enable_expert_parallel)
+        tensors |= layout.tensors(draft)
+    if find_scales(checkpoint.folder):  # it is copied, since FastDeploy reads the file
+        for name in main.file_scales:
             tensors.pop(name, None)
     return tensors

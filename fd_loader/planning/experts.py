@@ -48,10 +48,7 @@ class Experts:
         if (last := max(bank.members)) >= self._ends[-1]:
             raise LoaderError(f"{bank.prefix}{last} is beyond the {self._ends[-1]} experts of the config")
         owned = set(self.slots(bank.layer))
-        fullest = [
-            set(max([bank.members.get(number, []) for number in range(end - count, end)], key=list.__len__))
-            for count, end in zip(self.counts, self._ends, strict=True)
-        ]
+        fullest = [_fullest(bank, range(end - count, end)) for count, end in zip(self.counts, self._ends, strict=True)]
         for number in sorted(owned):
             group = bisect_right(self._ends, number)
             tails = set(bank.members.get(number, ()))
@@ -87,6 +84,12 @@ class Experts:
 def is_stack(weight: Weight) -> bool:
     """Whether it stacks all experts. A scale that they share is named like such a weight, and is none."""
     return bool(weight.module and weight.module.stacked) and any(tensor.ndim > 1 for tensor in weight.parts.values())
+
+
+def _fullest(bank: Bank, numbers: range) -> set[str]:
+    """The tensors of the expert that has the most, which show what its peers should have."""
+    tails = max([bank.members.get(number, []) for number in numbers], key=len)
+    return set(tails)
 
 
 def _count(banks: Sequence[Bank], stacks: Sequence[Weight], routers: Sequence[Weight]) -> tuple[int]:

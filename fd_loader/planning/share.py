@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from fd_loader.checkpoint.kv_scales import FILE_NAME, SCALE_NAME, find_scales, read_scales
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.errors import LoaderError, listing
 from fd_loader.planning.cutter import Cutter, distinct
 from fd_loader.planning.experts import Experts, is_stack
-from fd_loader.planning.survey import Bank, Survey
+from fd_loader.planning.kv_scales import check_heads, check_scales, is_scale, scales_from_file
+from fd_loader.planning.selection import Selection, no_rule
+from fd_loader.planning.survey import Section, Survey
 from fd_loader.sharding.modules import InexactCutError, Kind
 from fd_loader.sharding.packing import Packing
-from fd_loader.sharding.placement import Placement, divide
+from fd_loader.sharding.placement import Placement
 from fd_loader.sharding.weights import Weight
-from fd_loader.tensor.lazy import LazyTensor, concat, pad
-
-log = logging.getLogger(__name__)
+from fd_loader.tensor.dtypes import FLOATS
+from fd_loader.tensor.lazy import concat, pad
 
 VOCABULARY_STEP = 64
+_DRAFT_FOLDER = "mtp"
 _MOST_TP = 128  # for suggestions only
 
 
@@ -36,22 +36,19 @@ class Share:
         self.config = checkpoint.config
         self.placement = placement
         self._pad_vocab = pad_vocab
-        self.survey = Survey(self._stored_tensors(), self.config)
-        self._section = self.survey.draft if placement.draft else self.survey.main
-        if not self._section.weights and not self._section.banks:
-            raise LoaderError(
-                f"{checkpoint.folder} holds no {'draft (MTP) block' if placement.draft else 'main model'}"
-                + (
-                    "; load its draft block with draft=True"
-                    if self.survey.draft.weights and not placement.draft
-                    else ""
-                )
-            )
-        self.experts = Experts(self.survey, self._section, placement)
-        self._check_kv_scales()
+        rank = checkpoint.rank(placement.tp_size, placement.tp_rank)
+        self.file_scales = scales_from_file(self.config, rank.folder, checkpoint.folder)
+        self.survey = Survey({**rank.tensors, **self.file_scales}, self.config)
+        section = self._section()
+        self.experts = Experts(self.survey, section, placement)
+        self._selection = Selection(self.survey, section, placement)
+        self.stage_layers = self._selection.stage_layers
+        check_scales(checkpoint, section.weights, self._selection.layers, self.file_scales)
+        self._check_head()
         self.selected = list(self._select())
         stored = (placement.tp_size, placement.tp_rank) if len(checkpoint.ranks) > 1 else (1, 0)
         self.cutter = Cutter(Packing(self.config), self.selected, stored)
+        check_heads(self.cutter, self.selected)
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -63,10 +60,13 @@ class Share:
                 ways += "; with expert parallelism, routed experts stay whole"
             raise InexactCutError(f"{error}. {ways}") from None
 
-    @cached_property
+    @property
     def tied(self) -> bool:
-        """Whether the head is the embedding. The config decides; if it is silent, a stored head does."""
-        return self.config.flag("tie_word_embeddings", default=self._outer(Kind.HEAD) is None)
+        return self._selection.tied
+
+    @property
+    def has_draft(self) -> bool:
+        return _holds_weights(self.survey.draft) or (self.checkpoint.folder / _DRAFT_FOLDER).is_dir()
 
     def cut(self, weight: Weight, placement: Placement | None = None) -> Weight:
         placement = placement or self.placement
@@ -102,62 +102,21 @@ class Share:
             sizes.append(size)
         return sizes
 
-    def _stored_tensors(self) -> dict[str, LazyTensor]:
-        rank = self.checkpoint.rank(self.placement.tp_size, self.placement.tp_rank)
-        path = find_scales(rank.folder, self.checkpoint.folder)
-        cache_type = self.config.quantization.text("kv_cache_quant_type")
-        if path and cache_type not in ("", "float8_e4m3fn"):
-            log.warning("%s is for an FP8 KV cache, and is not used for one of type %s", path, cache_type)
-            path = None
-        self._scale_file = read_scales(path) if path else {}
-        return {**rank.tensors, **self._scale_file}
+    def no_rule(self, weight: Weight, question: str, way_out: str) -> LoaderError:
+        return no_rule(self.survey, weight, question, way_out)
 
-    def _check_kv_scales(self) -> None:
-        """Once any layer has scales from the file, or the cache is FP8, every layer needs one for K and one for V."""
-        names = {
-            name: (weight.layer, found[1])
-            for weight in self._section.weights
-            if weight.key.startswith("self_attn.cache")
-            for name in map(weight.tensor_name, weight.parts)
-            if (found := SCALE_NAME.fullmatch(name))
-        }
-        fp8 = self.config.quantization.text("kv_cache_quant_type") == "float8_e4m3fn"
-        if not fp8 and names.keys().isdisjoint(self._scale_file):
-            return
-        present = set(names.values())
-        for layer in self._layer_numbers:
-            for side in "kv":
-                if (layer, side) not in present:
-                    raise LoaderError(
-                        f"the FP8 KV cache has no {side.upper()} scale for layer {layer}: neither {FILE_NAME} nor the "
-                        f"shards in {self.checkpoint.folder} hold its cache{side}_matmul.activation_scale"
-                    )
+    def _section(self) -> Section:
+        draft = self.placement.draft
+        section = self.survey.draft if draft else self.survey.main
+        if _holds_weights(section):
+            return section
+        way_out = "; load its draft block with draft=True" if self.has_draft and not draft else ""
+        raise LoaderError(
+            f"{self.checkpoint.folder} holds no {'draft (MTP) block' if draft else 'main model'}{way_out}"
+        )
 
-    @cached_property
-    def _layer_numbers(self) -> list[int]:
-        items: list[Weight | Bank] = [*self._section.weights, *self._section.banks]
-        found = {item.layer for item in items if item.layer is not None}
-        return sorted(found) if self.placement.draft else list(range(self.config.layers or max(found, default=-1) + 1))
-
-    @cached_property
-    def stage_layers(self) -> list[int]:
-        """The layers of this pipeline stage."""
-        layers, stages = self._layer_numbers, self.placement.pp_size
-        if stages > max(1, len(layers)):
-            raise LoaderError(f"{len(layers)} layers cannot be shared among {stages} pipeline stages")
-        return [layers[index] for index in divide(len(layers), stages, self.placement.pp_rank)]
-
-    def _select(self) -> Iterator[Weight]:
-        stage = set(self.stage_layers)
-        for weight in self._section.weights:
-            on_stage = self._on_stage(weight) if weight.layer is None else weight.layer in stage
-            if on_stage and self._has_role(weight):
-                yield self._resolved(weight)
-        if self.placement.role != "attention":
-            for bank in self._section.banks:
-                if bank.layer in stage or bank.layer is None:
-                    yield from self.experts.from_bank(bank)
-        headless = not self.placement.draft and self._outer(Kind.EMBEDDING) and not self._outer(Kind.HEAD)
+    def _check_head(self) -> None:
+        headless = not self.placement.draft and self._selection.embedding and not self._selection.head
         generates = (self.config.architecture or "CausalLM").endswith(("CausalLM", "Generation"))
         if headless and generates and not self.tied:
             raise LoaderError(
@@ -165,52 +124,28 @@ class Share:
                 "restore the tensor, or set the flag if the head is the embedding"
             )
 
+    def _select(self) -> Iterator[Weight]:
+        yield from map(self._resolved, self._selection.weights())
+        for bank in self._selection.banks():
+            yield from self.experts.from_bank(bank)
+
     def _resolved(self, weight: Weight) -> Weight:
         if is_stack(weight):
             return self.experts.from_stack(weight)
-        if weight.module is None and self.placement.ep_size > 1 and weight.layer is not None:
+        if (
+            weight.module is None
+            and self.placement.ep_size > 1
+            and (weight.layer is not None or not self.survey.family)
+        ):
             if any(tensor.ndim == 3 and tensor.shape[:1] == self.config.experts for tensor in weight.parts.values()):
                 raise self.no_rule(weight, "whether it stacks the experts", "load it with ep_size 1")
-        if weight is self._outer(Kind.HEAD) and self.tied and (embedding := self._outer(Kind.EMBEDDING)):
+        if weight is self._selection.head and self.tied and (embedding := self._selection.embedding):
             table, stored = embedding.parts.get("weight"), weight.parts.get("weight")
-            if table and stored and table.ndim == 2 and table.dtype == stored.dtype:
+            if table and stored and table.ndim == 2 and {table.dtype.name, stored.dtype.name} <= FLOATS.keys():
                 for form in (table, table.transpose()):
                     if form.shape == stored.shape:
-                        return weight.changed(weight.module, {**weight.parts, "weight": form})
+                        return weight.changed(weight.module, {**weight.parts, "weight": form.astype(stored.dtype)})
         return weight
-
-    def _outer(self, kind: Kind) -> Weight | None:
-        return self._outer_weights.get(kind)
-
-    @cached_property
-    def _outer_weights(self) -> dict[Kind, Weight]:
-        return {
-            weight.module.kind: weight for weight in self._section.weights if weight.module and weight.layer is None
-        }
-
-    def _on_stage(self, weight: Weight) -> bool:
-        """Whether something outside the layers belongs here: inputs to the first stage, outputs to the last."""
-        first, last = self.placement.pp_rank == 0, self.placement.pp_rank == self.placement.pp_size - 1
-        if first and last:
-            return True
-        if self.survey.no_rules:
-            raise self.no_rule(weight, "which stage it belongs to", "load it with pp_size 1")
-        if weight.key == "embed_tokens":
-            return first or (last and self.tied)
-        return last if weight.name in (f"{self.survey.root}norm", f"{self.survey.root}lm_head", "lm_head") else first
-
-    def _has_role(self, weight: Weight) -> bool:
-        role = self.placement.role
-        if role == "all" or weight.layer is None:
-            return True
-        if weight.module:
-            return weight.module.role in ("all", role)
-        # What the family does not list belongs to the block that it lies in.
-        block = weight.key.partition(".")[0]
-        for key, module in self.survey.model.layer.items():
-            if key.partition(".")[0] == block:
-                return module.role in ("all", role)
-        raise self.no_rule(weight, "which role it belongs to", 'load it with role "all"')
 
     def _padded(self, weight: Weight, size: int) -> Weight:
         """FastDeploy pads the embedding always, and the head only when the ranks do not divide it."""
@@ -231,14 +166,15 @@ class Share:
             parts[part] = pad(concat(pieces, axis), axis, form[axis].length(rows))
         return weight.changed(replace(module, outputs=(replace(span, count=rows, surplus="refuse"),)), parts)
 
-    def no_rule(self, weight: Weight, question: str, way_out: str) -> LoaderError:
-        reason = self.survey.no_rules or f"the {self.survey.family} family has no such tensor"
-        return LoaderError(f"{weight}: no rule says {question} ({reason}); {way_out}")
+
+def _holds_weights(section: Section) -> bool:
+    """The file of KV scales may list a draft block that the checkpoint was published without."""
+    return bool(section.banks) or not all(map(is_scale, section.weights))
 
 
 def _draft_folder(checkpoint: Checkpoint) -> Checkpoint:
     """A draft block lies among the main model's tensors, or in `mtp/`."""
-    folder = checkpoint.folder / "mtp"
+    folder = checkpoint.folder / _DRAFT_FOLDER
     if not folder.is_dir() or any("mtp_block." in name for name in checkpoint):
         return checkpoint
     nested = open_checkpoint(folder)

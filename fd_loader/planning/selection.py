@@ -1,0 +1,74 @@
+"""Which weights belong to a rank's pipeline stage and to its role."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from fd_loader.errors import LoaderError
+from fd_loader.planning.survey import Bank, Section, Survey
+from fd_loader.sharding.modules import Kind
+from fd_loader.sharding.placement import Placement, divide
+from fd_loader.sharding.weights import Weight
+
+
+class Selection:
+    """One stage's and role's part of the main model or the draft, before experts are chosen and anything is cut."""
+
+    def __init__(self, survey: Survey, section: Section, placement: Placement) -> None:
+        self._survey = survey
+        self._section = section
+        self._placement = placement
+        outer = {weight.module.kind: weight for weight in section.weights if weight.module and weight.layer is None}
+        self.embedding, self.head = outer.get(Kind.EMBEDDING), outer.get(Kind.HEAD)
+
+        items: list[Weight | Bank] = [*section.weights, *section.banks]
+        found = sorted({item.layer for item in items if item.layer is not None})
+        self.layers = found if placement.draft or not survey.config.layers else range(survey.config.layers)
+        if placement.pp_size > max(1, len(self.layers)):
+            raise LoaderError(f"{len(self.layers)} layers cannot be shared among {placement.pp_size} pipeline stages")
+        self.stage_layers = [self.layers[n] for n in divide(len(self.layers), placement.pp_size, placement.pp_rank)]
+        self._elsewhere = set(self.layers).difference(self.stage_layers)
+
+    @cached_property
+    def tied(self) -> bool:
+        """Whether the head is the embedding. The config decides; if it is silent, a stored head does."""
+        return self._survey.config.flag("tie_word_embeddings", default=self.head is None)
+
+    def weights(self) -> list[Weight]:
+        return [weight for weight in self._section.weights if self._on_stage(weight) and self._has_role(weight)]
+
+    def banks(self) -> list[Bank]:
+        if self._placement.role == "attention":
+            return []
+        return [bank for bank in self._section.banks if bank.layer not in self._elsewhere]
+
+    def _on_stage(self, weight: Weight) -> bool:
+        """Of what lies outside the layers, inputs go to the first stage and outputs to the last."""
+        if weight.layer is not None:
+            return weight.layer not in self._elsewhere
+        first, last = self._placement.pp_rank == 0, self._placement.pp_rank == self._placement.pp_size - 1
+        if first and last:
+            return True
+        if self._survey.no_rules:
+            raise no_rule(self._survey, weight, "which stage it belongs to", "load it with pp_size 1")
+        if weight.key == "embed_tokens":
+            return first or (last and self.tied)
+        return last if weight is self.head or weight.name == f"{self._survey.root}norm" else first
+
+    def _has_role(self, weight: Weight) -> bool:
+        role = self._placement.role
+        if role == "all" or weight.layer is None:
+            return True
+        if weight.module:
+            return weight.module.role in ("all", role)
+        # What the family does not list belongs to the block that it lies in.
+        block = weight.key.partition(".")[0]
+        for key, module in self._survey.model.layer.items():
+            if key.partition(".")[0] == block:
+                return module.role in ("all", role)
+        raise no_rule(self._survey, weight, "which role it belongs to", 'load it with role "all"')
+
+
+def no_rule(survey: Survey, weight: Weight, question: str, way_out: str) -> LoaderError:
+    reason = survey.no_rules or f"the {survey.family} family has no such tensor"
+    return LoaderError(f"{weight}: no rule says {question} ({reason}); {way_out}")
