@@ -91,7 +91,7 @@ class Pipeline(Generic[K]):
         self._batches = batched(items, min(PIECE, self._limit // 4))
         self._upcoming = next(self._batches, None)
 
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the collector may close a dropped iterator on a worker that holds it
         self._room = threading.Condition(self._lock)  # workers wait here
         self._ready = threading.Condition(self._lock)  # the consumer waits here
         self._tasks: deque[_Task[K]] = deque()
@@ -109,8 +109,9 @@ class Pipeline(Generic[K]):
         try:
             self._workers = 1
             self._work()
-            for thread in self._threads:
-                thread.join()
+            # Not `join`: when Ctrl-C interrupts that, CPython takes the thread for ended although it still writes.
+            with self._lock:
+                self._ready.wait_for(lambda: self._error or not self._held)
         finally:
             self._stop()
         if self._error:
@@ -208,6 +209,8 @@ class Pipeline(Generic[K]):
             batch.done = True
             if self._queue is None:
                 self._release(batch)
+                if not self._held:
+                    self._ready.notify()
             elif self._queue[0] is batch:
                 self._ready.notify()
 
@@ -227,8 +230,8 @@ class Pipeline(Generic[K]):
         # Daemonic, so that an iterator that is never finished or closed cannot keep the interpreter from exiting.
         thread = threading.Thread(target=self._work, name="fd_loader", daemon=True)
         self._workers += 1
-        thread.start()
         self._threads.append(thread)
+        thread.start()
 
     def _stop(self) -> None:
         if sys.is_finalizing():  # daemon threads are frozen by now, perhaps with the lock
@@ -236,7 +239,9 @@ class Pipeline(Generic[K]):
         with self._lock:
             self._stopped = True
             self._room.notify_all()
-        for thread in self._threads:
+        if threading.current_thread() in self._threads:  # it can wait neither for itself nor for those that it blocks
+            return
+        for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join()
         self._tasks.clear()
         self._queue = None
