@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,7 +33,8 @@ class Config:
     def read(cls, path: Path) -> Config:
         own = read_object(path)
         text = cls(own, str(path)).section("text_config").values
-        return cls({**own, **text, "model_type": own.get("model_type") or text.get("model_type")}, str(path))
+        stated = {key: value for key, value in text.items() if value is not None}
+        return cls({**own, **stated, "model_type": own.get("model_type") or text.get("model_type")}, str(path))
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
@@ -112,9 +114,9 @@ class Config:
     @property
     def suggests_paddle(self) -> bool:
         """FastDeploy's guess at the format. It is wrong for some models, so shapes outrank it."""
-        if "torch_dtype" in self.values or "dtype" not in self.values:
+        if self.get("torch_dtype") or not self.get("dtype"):
             return False
-        version = [int(part) for part in self.text("transformers_version").split(".")[:3] if part.isdecimal()]
+        version = [int(part) for part in re.findall("[0-9]{1,9}", self.text("transformers_version"))[:3]]
         return version <= [4, 56, 0]
 
     def _invalid(self, key: str, expected: str) -> LoaderError:

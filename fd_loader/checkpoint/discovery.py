@@ -45,9 +45,11 @@ def discover(path: Path) -> list[Listing]:
     if not path.is_dir():
         return [_from_index(path) if path.name.endswith(".index.json") else Listing(path.parent, {path: None})]
     names = _names(path)
-    ranks = {
-        int(found[1]): name for name in names if (found := _RANK_FOLDER.fullmatch(name)) and (path / name).is_dir()
-    }
+    ranks: dict[int, str] = {}
+    for name in names:
+        if (number := _RANK_FOLDER.fullmatch(name)) and (path / name).is_dir():
+            if (first := ranks.setdefault(int(number[1]), name)) != name:
+                raise LoaderError(f"{path} has both {first} and {name}; move one away")
     if not ranks:
         return _in_folder(path, names)
     if beside := weight_files(names):

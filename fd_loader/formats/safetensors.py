@@ -69,16 +69,17 @@ def _bad_length(length: int, size: int) -> str:
 
 def _views(file: File, header: dict[str, Any], base: int) -> dict[str, View]:
     """This loop sees every tensor of every rank, so each distinct dtype and shape is checked only once."""
-    kinds: dict[tuple[Any, ...], tuple[Shape, DType, int]] = {}
+    kinds: dict[tuple[str, bytes], tuple[Shape, DType, int]] = {}
     views = {}
     end = 0
     name = None
     try:
         for name, entry in _by_offset(header):
-            key = (entry["dtype"], *entry["shape"])
+            key = (entry["dtype"], orjson.dumps(entry["shape"]))  # as text, since 1 == 1.0 == True
             shape, dtype, size = kinds.get(key) or kinds.setdefault(key, _kind(entry))
-            if entry["data_offsets"] != [end, end + size]:
-                raise ValueError(f"its bytes are at {entry['data_offsets']}, and should be at {[end, end + size]}")
+            offsets = entry["data_offsets"]
+            if offsets != [end, end + size] or not (type(offsets[0]) is type(offsets[1]) is int):
+                raise ValueError(f"its bytes are at {offsets!r:.80}, and should be at {[end, end + size]}")
             views[name] = View(file, base + end, shape, dtype)
             end += size
     except (KeyError, TypeError, ValueError) as error:
@@ -112,6 +113,9 @@ def header(tensors: Sequence[tuple[str, LazyTensor]], metadata: Mapping[str, str
             raise LoaderError(f"safetensors cannot hold a tensor named {name} of type {tensor.dtype}")
         start, end = end, end + tensor.nbytes
         entries[name] = {"dtype": _NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
-    text = orjson.dumps(entries)
+    try:
+        text = orjson.dumps(entries)
+    except orjson.JSONEncodeError as error:
+        raise LoaderError(f"safetensors cannot hold these names or this metadata: {error}") from None
     text += b" " * (-(8 + len(text)) % PAGE)
     return len(text).to_bytes(8, "little") + text

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Literal, get_args
 
 from fd_loader.errors import LoaderError
@@ -39,9 +39,12 @@ class Placement:
 
     def __post_init__(self) -> None:
         for axis in ("tp", "ep", "pp", "moe_tp"):
-            size = self._whole_number(f"{axis}_size", 1, MOST_RANKS)
-            self._whole_number(f"{axis}_rank", 0, size - 1)
-        self._whole_number("redundant_experts", 0, MOST_RANKS)
+            size = self._normalize(f"{axis}_size", 1, MOST_RANKS)
+            self._normalize(f"{axis}_rank", 0, size - 1)
+        self._normalize("redundant_experts", 0, MOST_RANKS)
+        for name in ("sequence_parallel", "draft"):
+            if getattr(self, name) not in (True, False):
+                raise LoaderError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.role not in get_args(Role):
             raise LoaderError(f"role must be one of {', '.join(get_args(Role))}, not {self.role!r}")
         if self.ep_size == 1 and self.moe_tp_size > 1 and (self.moe_tp_size, self.moe_tp_rank) != self.expert_tp:
@@ -65,9 +68,9 @@ class Placement:
         **options: Any,
     ) -> Placement:
         """A global rank as FastDeploy places it: TP groups are consecutive ranks, and EP spans them all."""
-        world = tensor_parallel_size * data_parallel_size
-        if min(tensor_parallel_size, data_parallel_size) < 1 or not 0 <= rank < world:
-            raise LoaderError(f"there is no rank {rank} in TP {tensor_parallel_size} x DP {data_parallel_size}")
+        world = _size("tensor_parallel_size", tensor_parallel_size) * _size("data_parallel_size", data_parallel_size)
+        if not _is_whole(rank) or not 0 <= rank < world:
+            raise LoaderError(f"there is no rank {rank!r} in TP {tensor_parallel_size} x DP {data_parallel_size}")
         experts: dict[str, Any] = {"ep_size": world, "ep_rank": rank} if enable_expert_parallel else {}
         return cls(tp_size=tensor_parallel_size, tp_rank=rank % tensor_parallel_size, **experts, **options)
 
@@ -80,18 +83,19 @@ class Placement:
         The size that is left out takes up the remaining processes. With neither, all ranks are data-parallel.
         """
         rank, world = launched() or (0, 1)
+        for name, size in (("tensor_parallel_size", tensor_parallel_size), ("data_parallel_size", data_parallel_size)):
+            if size is not None:
+                _size(name, size)
         tp = tensor_parallel_size or (max(1, world // data_parallel_size) if data_parallel_size else 1)
         dp = data_parallel_size or max(1, world // tp)
         if tp * dp != world:
             raise LoaderError(f"TP {tp} x DP {dp} needs {tp * dp} processes, and the launcher started {world}")
         return cls.of_rank(rank, tensor_parallel_size=tp, data_parallel_size=dp, **options)
 
-    def _whole_number(self, name: str, least: int, most: int) -> int:
-        value = getattr(self, name)
-        if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
-            raise LoaderError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
-        object.__setattr__(self, name, operator.index(value))
-        return operator.index(value)
+    def _normalize(self, name: str, least: int, most: int) -> int:
+        number = _whole_number(name, getattr(self, name), least, most)
+        object.__setattr__(self, name, number)
+        return number
 
 
 def launched() -> tuple[int, int] | None:
@@ -112,11 +116,31 @@ def divide(count: int, size: int, rank: int) -> range:
     return range(start, start + each + (rank < extra))
 
 
+def _is_whole(value: object) -> bool:
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+
+
+def _whole_number(name: str, value: Any, least: int, most: int) -> int:
+    if not _is_whole(value) or not least <= value <= most:
+        raise LoaderError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+    return int(value)
+
+
+def _size(name: str, value: int) -> int:
+    return _whole_number(name, value, 1, MOST_RANKS)
+
+
+def _expert_id(value: Any) -> int:
+    if _is_whole(value) or (isinstance(value, float) and value.is_integer()):  # `numpy.loadtxt` gives floats
+        return int(value)
+    raise LoaderError(f"expert_map holds {value!r:.80}, and an expert id is a whole number")
+
+
 def _frozen_map(table: Any) -> tuple[Any, ...]:
     try:
         rows = list(table.tolist() if hasattr(table, "tolist") else table[:])
-        if hasattr(rows[0], "__len__"):
-            return tuple(tuple(map(operator.index, row)) for row in rows)
-        return tuple(map(operator.index, rows))
+        if isinstance(rows[0], Iterable) and not isinstance(rows[0], str):
+            return tuple(tuple(map(_expert_id, row)) for row in rows)
+        return tuple(map(_expert_id, rows))
     except (TypeError, LookupError):
         raise LoaderError("expert_map must be a list of expert ids, or one such list for each layer") from None

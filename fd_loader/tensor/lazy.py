@@ -267,6 +267,9 @@ def take(tensor: LazyTensor, axis: int, ranges: Iterable[range]) -> LazyTensor:
 
 def pad(tensor: LazyTensor, axis: int, size: int) -> LazyTensor:
     """The tensor followed by zeros, up to `size` along `axis`."""
+    axis = tensor._axis(axis)
+    if size < tensor.shape[axis]:
+        raise LoaderError(f"cannot pad axis {axis} of shape {tensor.shape} to {size}")
     shape = _with(tensor.shape, axis, size - tensor.shape[axis])
     return concat([tensor, broadcast(from_array(np.zeros((), tensor.dtype)), shape)], axis)
 
@@ -279,6 +282,8 @@ def broadcast(single: LazyTensor, shape: Shape) -> LazyTensor:
 
 def from_array(array: Array) -> LazyTensor:
     """A tensor over an array's memory. One that is not contiguous is copied first."""
+    if array.dtype.hasobject:
+        raise LoaderError("an array of Python objects is not a tensor")
     return View(raw(np.ascontiguousarray(array)), 0, array.shape, array.dtype)
 
 
