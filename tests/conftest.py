@@ -1,0 +1,53 @@
+import os
+import threading
+from pathlib import Path
+
+import pytest
+from checkpoints import run_python
+
+import fd_loader as fd
+
+
+@pytest.fixture(autouse=True)
+def outside_a_launcher(monkeypatch):
+    for name in ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    """A folder of tiny checkpoints saved by transformers, one for each entry of `transformers_models.MODELS`."""
+    folder = tmp_path_factory.mktemp("families")
+    run_python(Path(__file__).with_name("transformers_models.py"), folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def from_hub():
+    """Opens a hub id. The test is skipped if the model is not cached and the hub is out of reach."""
+    import httpx
+    from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
+
+    def opened(name):
+        try:
+            return fd.open_checkpoint(name)
+        except fd.LoaderError as error:
+            if isinstance(error.__cause__, LocalEntryNotFoundError | OfflineModeIsEnabled | httpx.TransportError):
+                pytest.skip(f"the hub cannot be reached for {name}: {error.__cause__}")
+            raise
+
+    return opened
+
+
+@pytest.fixture
+def no_leaks(tmp_path):
+    """Fails a test that leaves a loader's thread running, or one of its files open or mapped."""
+
+    def check():
+        assert [thread for thread in threading.enumerate() if thread.name == "fd_loader"] == []
+        links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+        assert [link for link in links if link.startswith(str(tmp_path))] == []
+        assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+
+    yield check
+    check()

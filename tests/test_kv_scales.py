@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+from checkpoints import LLAMA, assert_same, kv_scales, loaded, model, streamed, tp_share, write, write_json
+
+import fd_loader as fd
+
+FILE = "kv_cache_scale.json"
+LAST = "ernie.layers.1.self_attn.cachev_matmul.activation_scale"
+
+
+def cache_of(kind):
+    return LLAMA | {"quantization_config": {"kv_cache_quant_type": kind}}
+
+
+def scales_of(folder, **placement):
+    return {name: a for name, a in loaded(fd.plan(folder, fd.Placement(**placement))).items() if "cache" in name}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write(tmp_path, model(LLAMA), cache_of("float8_e4m3fn"))
+
+
+@pytest.mark.parametrize("prefix", ["ernie.layers", "model.layers", "layers"])
+@pytest.mark.parametrize(("value", "expected"), [(0.0123, 5.5104), ([0.0123, 2], [5.5104, 896])])
+def test_scales_are_multiplied_by_448_and_follow_the_weights(folder, prefix, value, expected):
+    scales = kv_scales(2, value, prefix)
+    write_json(folder / FILE, scales)
+    tensors, _ = streamed(fd.plan(folder, dtype="bfloat16"))
+    assert list(tensors)[-4:] == list(scales)
+    for name in scales:
+        assert (tensors[name].dtype, tensors[name].shape) == (np.float32, np.shape(value))
+        np.testing.assert_allclose(tensors[name], expected, rtol=2**-23)
+
+
+@pytest.mark.parametrize(("size", "heads"), [(2, [448, 896]), (4, [448, 448, 896, 896])])
+def test_a_rank_gets_its_own_heads(folder, size, heads):
+    write_json(folder / FILE, kv_scales(2, [1, 2]))
+    for rank, head in enumerate(heads):
+        assert_same(scales_of(folder, tp_size=size, tp_rank=rank), kv_scales(2, np.float32([head])))
+
+
+def test_a_rank_folders_file_outranks_the_roots(tmp_path):
+    for rank in range(2):
+        write(tmp_path / f"rank{rank}", tp_share(model(LLAMA), 2, rank))
+    write_json(tmp_path / "config.json", LLAMA)
+    write_json(tmp_path / "rank0" / FILE, kv_scales(2, [3]))
+    write_json(tmp_path / FILE, kv_scales(2, [1, 2]))
+    assert_same(scales_of(tmp_path, tp_size=2, tp_rank=0), kv_scales(2, np.float32([3 * 448])))
+    assert_same(scales_of(tmp_path, tp_size=2, tp_rank=1), kv_scales(2, np.float32([2 * 448])))
+
+
+@pytest.mark.parametrize("value", [0, -1, np.nan, np.inf, 1e-60, 1e38, [1, 0], [], [[1]], "1", None, True, [1, 2, 3]])
+def test_a_bad_scale_is_refused_by_name(folder, value):
+    write_json(folder / FILE, kv_scales(2) | {LAST: value})
+    with pytest.raises(fd.LoaderError, match=LAST):
+        fd.plan(folder)
+
+
+@pytest.mark.parametrize(("absent", "message"), [(LAST, "no V scale for layer 1"), (".0.", "no K scale for layer 0")])
+@pytest.mark.parametrize("config", [LLAMA, cache_of("float8_e4m3fn")])
+def test_a_missing_scale_is_refused_by_layer(tmp_path, config, absent, message):
+    scales = {name: value for name, value in kv_scales(2).items() if absent not in name}
+    write_json(write(tmp_path, model(LLAMA), config) / FILE, scales)
+    with pytest.raises(fd.LoaderError, match=message):
+        fd.plan(tmp_path)
+
+
+def test_an_fp8_cache_needs_scales_from_somewhere(folder):
+    with pytest.raises(fd.LoaderError, match=f"neither {FILE} nor the shards"):
+        fd.plan(folder)
+    stored = kv_scales(2, np.float32([1, 2]), "model.layers")
+    assert_same(scales_of(write(folder, model(LLAMA) | stored)), stored)
+
+
+def test_the_file_is_not_for_an_int8_cache(tmp_path, caplog):
+    stored = kv_scales(2, np.float32([1, 2]))
+    write_json(write(tmp_path, model(LLAMA, "ernie") | stored, cache_of("int8")) / FILE, kv_scales(2))
+    assert_same(scales_of(tmp_path), stored)
+    assert "not used for one of type int8" in caplog.text
