@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.discovery import Listing
+from fd_loader.checkpoint.gguf import is_gguf, read_model
 from fd_loader.checkpoint.hub import find_files
 from fd_loader.checkpoint.quantization import with_quantization
 from fd_loader.errors import LoaderError, listing
@@ -97,11 +98,14 @@ def open_checkpoint(
     winners = _read(Listing(folder, {Path(file): None for file in overrides}))
     ranks = []
     for found in listings:
-        tensors = _read(found)
+        if is_gguf(found.files):
+            files, config, tensors = read_model(found.files)
+        else:
+            files, tensors = list(found.files), _read(found)
         tensors.update(winners)
         _add_aliases(tensors, aliases or {})
         _restore_fp8(tensors, config)
-        ranks.append(Rank(found.folder, list(found.files), tensors))
+        ranks.append(Rank(found.folder, files, tensors))
     config = with_quantization(config, ranks[0].tensors, folder)
     return Checkpoint(folder, config, ranks, in_rank_folders=listings[0].folder != folder)
 

@@ -10,6 +10,7 @@ from fd_loader.planning.share import Share
 from fd_loader.sharding.modules import InexactCutError, Kind
 from fd_loader.sharding.packing import cast
 from fd_loader.sharding.weights import Weight, apply, translate
+from fd_loader.tensor.blocks import block_type
 from fd_loader.tensor.dtypes import float_dtype
 from fd_loader.tensor.lazy import LazyTensor
 
@@ -62,5 +63,7 @@ def _oriented(share: Share, weight: Weight, input_first: bool) -> dict[str, Lazy
     matrix = module.kind in (Kind.LINEAR, Kind.ROUTER, Kind.HEAD) and "weight" in weight.parts
     if not matrix or share.cutter.input_first(weight) == input_first:
         return weight.parts
+    if block := block_type(weight.parts["weight"].dtype):
+        raise LoaderError(f"{weight} is packed as {block.name} and cannot be transposed; plan `dequantize(checkpoint)`")
     turned = {part for part, tensor in weight.parts.items() if tensor.ndim == 2 + module.stacked and "weight" in part}
     return {part: tensor.transpose() if part in turned else tensor for part, tensor in weight.parts.items()}

@@ -11,6 +11,7 @@ from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.quantization import group_settings
 from fd_loader.errors import LoaderError
 from fd_loader.sharding.modules import InexactCutError, Kind, Module, Side
+from fd_loader.tensor.blocks import block_type
 from fd_loader.tensor.dtypes import BYTE, FLOATS, FP8, DType
 from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.sources import Shape
@@ -101,6 +102,8 @@ class Packing:
         if module.kind is Kind.PER_HEAD:
             head = Axis("out", module.outputs[0].unit, 1, "head")
             yield from [(head,), (OUT,), (head, FREE), (SINGLE,), ()]
+        elif block := block_type(tensor.dtype):
+            yield from [] if input_first else [(OUT, Axis("in", block.values, 1, f"{block.name} block"))]
         elif part == "weight":
             yield matrix(OUT, IN)
         elif part in ("bias", "e_score_correction_bias", "super_scales", "code_scale", "code_zp"):
