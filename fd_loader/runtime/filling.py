@@ -2,37 +2,53 @@
 
 from __future__ import annotations
 
+import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
 import numpy as np
 
+from fd_loader.errors import LoaderError
 from fd_loader.io.memory import Array, MiB
 from fd_loader.io.progress import Advance, Progress, reporting
 from fd_loader.runtime import paddle_side
+from fd_loader.runtime.cuda import CudaDriver
 from fd_loader.runtime.targets import Job
+from fd_loader.runtime.upload import Transfer, located_slabs
+from fd_loader.runtime.upload import upload as upload_through_ring
 from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor
-from fd_loader.tensor.pieces import slabs
 from fd_loader.tensor.pipeline import Pipeline
 
+UPLOAD_VARIABLE = "FD_LOADER_UPLOAD"
 _SLAB = 32 * MiB
 
 
-def fill(jobs: Sequence[Job], filler: Filler, threads: int | None, progress: Progress) -> None:
-    """Host memory is read into directly. Any other destination is copied to from host buffers."""
+def fill(
+    jobs: Sequence[Job], filler: Filler, threads: int | None, progress: Progress, upload: str | None = None
+) -> None:
+    """Host memory is read into directly. A device is copied to by Paddle, or, if `upload` says so, by the ring."""
+    use_ring = _wants_ring(upload)
     on_host: list[tuple[Array, LazyTensor]] = []
+    on_cuda: defaultdict[int, list[Transfer]] = defaultdict(list)
     elsewhere: list[Job] = []
-    for job in jobs:
-        _, tensor, out = job
-        if not isinstance(out, np.ndarray) and 0 not in tensor.shape:
-            paddle_side().materialize(out)
-            out = paddle_side().host_memory(out)
-        if out is None:
-            elsewhere.append(job)
-        elif 0 not in tensor.shape:
+    for name, tensor, out in jobs:
+        if 0 in tensor.shape:
+            continue
+        if isinstance(out, np.ndarray):
             on_host.append((out, tensor))
+            continue
+        paddle_side().materialize(name, out)
+        if (memory := paddle_side().host_memory(out)) is not None:
+            on_host.append((memory, tensor))
+        elif use_ring and (device := paddle_side().cuda_device(out)) is not None:
+            on_cuda[device].append((name, tensor, out.data_ptr()))
+        else:
+            elsewhere.append((name, tensor, out))
+    drivers = {device: CudaDriver(device) for device in on_cuda}
+
     with reporting(progress, "Loading", sum(tensor.nbytes for _, tensor, _ in jobs)) as advance:
         Pipeline(
             on_host,
@@ -42,8 +58,20 @@ def fill(jobs: Sequence[Job], filler: Filler, threads: int | None, progress: Pro
             threads=threads,
             memory_limit=1 << 62,  # the destinations exist already
         ).run()
+        for device, transfers in on_cuda.items():
+            stream = paddle_side().cuda_stream(device)
+            upload_through_ring(transfers, drivers[device], stream, filler, threads=threads, advance=advance)
         if elsewhere:
             _copy_with_paddle(elsewhere, filler, threads, advance)
+
+
+def _wants_ring(upload: str | None) -> bool:
+    choice = (os.environ.get(UPLOAD_VARIABLE) or "paddle") if upload is None else upload
+    if choice not in ("paddle", "ring"):
+        raise LoaderError(
+            f'{UPLOAD_VARIABLE if upload is None else "upload"} must be "paddle" or "ring", not {choice!r}'
+        )
+    return choice == "ring"
 
 
 def _copy_with_paddle(jobs: Sequence[Job], filler: Filler, threads: int | None, advance: Advance) -> None:
@@ -54,10 +82,8 @@ def _copy_with_paddle(jobs: Sequence[Job], filler: Filler, threads: int | None, 
             if tensor.nbytes <= _SLAB or not out.is_contiguous():
                 yield (out, None), tensor
                 continue
-            start = 0
-            for slab in slabs(tensor, _SLAB):
-                yield (out, start), slab
-                start += slab.nbytes // slab.dtype.itemsize
+            for offset, slab in located_slabs(tensor, _SLAB):
+                yield (out, offset // slab.dtype.itemsize), slab
 
     with closing(Pipeline(parts(), filler, threads=threads).in_order()) as batches:
         for batch in batches:

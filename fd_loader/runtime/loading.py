@@ -13,10 +13,13 @@ from fd_loader.io.reader import Observer
 from fd_loader.runtime import paddle_side
 from fd_loader.runtime.filling import fill
 from fd_loader.runtime.targets import match
+from fd_loader.tensor.blocks import as_bytes
 from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.order import in_order
 from fd_loader.tensor.pipeline import Pipeline
+
+Named = Sequence[tuple[str, LazyTensor]]
 
 
 def stream(
@@ -33,8 +36,8 @@ def stream(
     Each tensor is the caller's to keep and to write to. One that is larger than the limit is read on its own.
     Closing or dropping the iterator ends its threads and closes its files.
     """
-    named = in_order(tensors)
-    wrap = _wrapper(framework, named)
+    named = deliverable(in_order(tensors), framework)
+    wrap = _wrapper(framework)
     filler = Filler(observer)
     pipeline = Pipeline(named, filler, threads=threads, memory_limit=memory_limit)
 
@@ -55,48 +58,77 @@ def load(
     device: Any = None,
     threads: int | None = None,
     progress: Progress = None,
+    upload: str | None = None,
 ) -> dict[str, Any]:
-    """All the tensors, in natural order, each owning its memory: on the CPU, or on a Paddle `device` ("gpu:0")."""
-    named = in_order(tensors)
-    wrap = _wrapper(framework, named)
+    """All the tensors, in natural order, each owning its memory: on the CPU, or on a Paddle `device` ("gpu:0").
+
+    `upload` is how they reach an NVIDIA GPU: by "paddle"'s own copy, or through a "ring" of pinned memory. The
+    default is the variable FD_LOADER_UPLOAD, and then "paddle".
+    """
+    named = deliverable(in_order(tensors), framework)
     with Filler() as filler:
-        if (place := _place(framework, device)) is None:
-            made = [filler.empty_like(tensor) for _, tensor in named]
-        else:
-            made, wrap = [paddle_side().empty(tensor.shape, tensor.dtype, place) for _, tensor in named], _same
-        fill([(*item, out) for item, out in zip(named, made, strict=True)], filler, threads, progress)
-    return {name: wrap(out) for (name, _), out in zip(named, made, strict=True)}
+        return deliver(named, filler, framework, place_of(framework, device), threads, progress, upload)
 
 
 def load_into(
-    target: Any, tensors: Mapping[str, Any], *, threads: int | None = None, progress: Progress = None
+    target: Any,
+    tensors: Mapping[str, Any],
+    *,
+    threads: int | None = None,
+    progress: Progress = None,
+    upload: str | None = None,
 ) -> None:
     """Fill a `paddle.nn.Layer`, or a mapping of Paddle tensors or NumPy arrays, in place.
 
     Names, shapes and types must all agree, which is checked before any byte moves. Tied parameters need only one
-    of their names. Those built under `paddle.LazyGuard` are allocated on the current device.
+    of their names. Those built under `paddle.LazyGuard` are allocated on the current device. `upload` is as
+    for `load`.
     """
     matched = match(target, in_order(tensors))
     with Filler() as filler:
-        fill(matched, filler, threads, progress)
+        fill(matched, filler, threads, progress, upload)
+
+
+def deliverable(named: Named, framework: str) -> Named:
+    """The tensors in types that the framework has: Paddle takes GGUF's blocks as bytes."""
+    if framework == "numpy":
+        return named
+    if framework != "paddle":
+        raise LoaderError(f'framework must be "paddle" or "numpy", not {framework!r}')
+    named = [(name, as_bytes(tensor)) for name, tensor in named]
+    for name, tensor in named:
+        paddle_side().check_supported(name, tensor.dtype)
+    return named
+
+
+def deliver(
+    named: Named,
+    filler: Filler,
+    framework: str,
+    place: Any,
+    threads: int | None,
+    progress: Progress,
+    upload: str | None = None,
+) -> dict[str, Any]:
+    """New tensors, filled, for what is `deliverable` and at a `place_of`."""
+    if place is None:
+        jobs = [(name, tensor, filler.empty_like(tensor)) for name, tensor in named]
+    else:
+        jobs = [(name, tensor, paddle_side().empty(name, tensor.shape, tensor.dtype, place)) for name, tensor in named]
+    fill(jobs, filler, threads, progress, upload)
+    wrap = _wrapper(framework) if place is None else _same
+    return {name: wrap(out) for name, _, out in jobs}
 
 
 def _same(value: Any) -> Any:
     return value
 
 
-def _wrapper(framework: str, named: Sequence[tuple[str, LazyTensor]]) -> Callable[[Array], Any]:
-    if framework == "numpy":
-        return _same
-    if framework != "paddle":
-        raise LoaderError(f'framework must be "paddle" or "numpy", not {framework!r}')
-    for name, tensor in named:
-        paddle_side().check_supported(name, tensor.dtype)
-    wrap: Callable[[Array], Any] = paddle_side().from_numpy
-    return wrap
+def _wrapper(framework: str) -> Callable[[Array], Any]:
+    return _same if framework == "numpy" else paddle_side().from_numpy
 
 
-def _place(framework: str, device: Any) -> Any:
+def place_of(framework: str, device: Any) -> Any:
     """The Paddle place to allocate on, or None for host memory."""
     if device is None or (isinstance(device, str) and device == "cpu"):
         return None

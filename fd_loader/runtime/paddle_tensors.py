@@ -80,15 +80,42 @@ def is_host(place: Any) -> bool:
     return isinstance(place, paddle.CPUPlace) or (type(place) is paddle.base.core.Place and place.is_cpu_place())
 
 
-def empty(shape: tuple[int, ...], dtype: DType, place: Any) -> Tensor:
-    return paddle._C_ops.empty(list(shape), _TO_PADDLE[dtype][1], place)
+def cuda_device(tensor: Tensor) -> int | None:
+    """The number of the NVIDIA GPU that a contiguous tensor is on. Paddle calls other makers' devices GPUs too."""
+    if tensor.place.is_gpu_place() and tensor.is_contiguous() and not paddle.is_compiled_with_rocm():
+        return int(tensor.place.gpu_device_id())
+    return None
 
 
-def materialize(tensor: Tensor) -> None:
+def cuda_stream(device: int) -> int:
+    """The stream on which Paddle now orders its work and its reuse of memory."""
+    return int(paddle.device.current_stream(paddle.CUDAPlace(device)).stream_base.cuda_stream)
+
+
+def empty(name: str, shape: tuple[int, ...], dtype: DType, place: Any) -> Tensor:
+    try:
+        return paddle._C_ops.empty(list(shape), _TO_PADDLE[dtype][1], place)
+    except MemoryError as error:
+        raise LoaderError(
+            f"{place} has no memory left for {name}, {dtype}{list(shape)}; free some, quantize, or use more ranks"
+        ) from error
+
+
+def materialize(name: str, tensor: Tensor) -> None:
     """Give storage on the current device to a parameter that was built under `paddle.LazyGuard`."""
     if not tensor._is_initialized() and 0 not in tensor.shape:
         place = paddle.framework._current_expected_place()
-        empty(tuple(tensor.shape), _TO_NUMPY[tensor.dtype], place)._share_buffer_to(tensor)
+        lend(empty(name, tuple(tensor.shape), _TO_NUMPY[tensor.dtype], place), tensor)
+
+
+def lend(owner: Tensor, borrower: Tensor) -> None:
+    """Make a tensor of the same shape and type use the owner's memory."""
+    owner._share_buffer_to(borrower)
+
+
+def vacate(tensor: Tensor) -> None:
+    """Let go of a tensor's memory. It keeps its shape and type, as under `paddle.LazyGuard`."""
+    tensor._clear_data()
 
 
 def copy_in(tensor: Tensor, start: int, data: Array) -> None:
