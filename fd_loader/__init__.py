@@ -1,22 +1,28 @@
 """Load exactly one rank's weights, at the speed of the hardware."""
 
+from fd_loader.checkpoint.dequantizing import dequantize
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.checkpoint.writing import save
 from fd_loader.errors import LoaderError
 from fd_loader.layouts import plan
+from fd_loader.runtime.expert_store import ExpertStore
 from fd_loader.runtime.loading import load, load_into, stream
 from fd_loader.runtime.pull import Weights
 from fd_loader.sharding.placement import Placement
+from fd_loader.tensor.blocks import block_type
 from fd_loader.tensor.lazy import LazyTensor
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Checkpoint",
+    "ExpertStore",
     "LazyTensor",
     "LoaderError",
     "Placement",
     "Weights",
+    "block_type",
+    "dequantize",
     "load",
     "load_into",
     "open_checkpoint",

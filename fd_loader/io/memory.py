@@ -52,13 +52,13 @@ _Anything: Any = ctypes.c_char * (1 << 46)  # one type for every size: ctypes bu
 class Allocator:
     """Arrays that own their pages: each gives them back when it dies, whatever becomes of its neighbours."""
 
-    def __init__(self) -> None:
+    def __init__(self, spare: int = _SPARE) -> None:
         self._lock = threading.RLock()  # an array can be collected, and so released, in the middle of any call
         self._arena: mmap.mmap | None = None
         self._used = 0
         self._spare: dict[int, list[_Region]] = {}
         self._spare_bytes = 0
-        self._spare_limit = _SPARE
+        self._spare_limit = spare
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
