@@ -43,11 +43,14 @@ def by_expert(share: Share, planned: Mapping[str, LazyTensor]) -> tuple[dict[str
 
 def _members(share: Share, weight: Weight, name: str, tensor: LazyTensor) -> Iterator[tuple[int, str, str, LazyTensor]]:
     """For each expert in a tensor: its number, the name of its MoE block, the name within it, and its part."""
+    block, _, rest = name.partition(".experts.")
     if weight.expert is not None:
-        block, _, rest = name.partition(".experts.")
         yield weight.expert, block, rest.partition(".")[2], tensor
         return
-    holder, slots = weight.name.rpartition(".")[0], share.experts.slots(weight.layer)
+    if not rest:  # Granite and Step3 stack experts directly in the block
+        block = weight.name.rpartition(".")[0]
+        rest = name.removeprefix(f"{block}.")
+    slots = share.experts.slots(weight.layer)
     if tensor.shape[:1] == (len(slots),):  # anything else is one scale for the whole stack
         for slot, number in enumerate(slots):
-            yield number, holder.removesuffix(".experts"), name[len(holder) + 1 :], tensor.select(0, slot)
+            yield number, block, rest, tensor.select(0, slot)
