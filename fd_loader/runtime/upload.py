@@ -171,7 +171,8 @@ def _explained(
             yield batch
     except _FAULTS as error:
         # Threads take work in order and finish what they took, so the first unfinished batch is one that failed.
-        failed = next((batch for batch in admitted if not batch.done), None)
+        # An interrupt leaves none, and is put down to the batch that was waited for.
+        failed = next((batch for batch in admitted if not batch.done), admitted[0] if admitted else None)
         if failed is None:
             raise
         several = len(failed.keys) > 1 and isinstance(error, LoaderError)
