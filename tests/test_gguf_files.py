@@ -87,6 +87,8 @@ def test_what_cannot_be_dequantized_is_refused_before_reading(tmp_path, monkeypa
         fd.dequantize({"w": packed})
     with pytest.raises(fd.LoaderError, match="dequantize it before transposing"):
         fd.dequantize(packed.transpose())
+    with pytest.raises(fd.LoaderError, match="Q8_K cannot be cast"):
+        packed.astype(np.dtype(np.float32))
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(fd.LoaderError, match=r"fd_loader\[gguf\]"):
         fd.dequantize(packed)

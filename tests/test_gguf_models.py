@@ -88,6 +88,14 @@ def test_a_rank_reads_only_its_experts(qwen):
     assert reads == [64 * 2 * 34] * 6
 
 
+def test_a_packed_vocabulary_is_padded_with_zeros(qwen):
+    name = "model.embed_tokens.weight"
+    stored, padded = fd.open_checkpoint(qwen)[name], fd.plan(qwen, pad_vocab=True)[name]
+    rows = ((0, 32), (0, 0))
+    np.testing.assert_array_equal(fd.dequantize(padded).numpy(), np.pad(fd.dequantize(stored).numpy(), rows))
+    np.testing.assert_array_equal(fd.load({name: padded})[name], np.pad(stored.numpy().view(np.uint8), rows))
+
+
 def test_cuts_and_transposes_that_break_blocks_are_refused(qwen):
     with pytest.raises(fd.LoaderError, match="down_proj.*cut through a Q8_0 block of 32.*TP sizes that work: 1, 2"):
         fd.plan(qwen, fd.Placement(tp_size=4))

@@ -72,11 +72,12 @@ def as_bytes(tensor: LazyTensor) -> LazyTensor:
     (view,) = tensor.views()
     check_rows(view)
     shape = (*view.shape[:-1], view.shape[-1] * view.dtype.itemsize)
-    return View(view.source, view.offset, shape, BYTE, None if view.is_verbatim else (*view.strides[:-1], 1))
+    *outer, last = view.strides  # the last is 0 in padding
+    return View(view.source, view.offset, shape, BYTE, None if view.is_verbatim else (*outer, min(last, 1)))
 
 
 def check_rows(packed: LazyTensor) -> None:
     """Blocks run along the last axis. Moving that axis reorders blocks, which is no transpose of the values."""
     for view in packed.views():
-        if not view.shape or (view.shape[-1] > 1 and view.strides[-1] != view.dtype.itemsize):
+        if not view.shape or (view.shape[-1] > 1 and view.strides[-1] not in (0, view.dtype.itemsize)):
             raise LoaderError(f"the last axis of the packed {packed} was moved; dequantize it before transposing")

@@ -152,6 +152,8 @@ class View(LazyTensor):
     def astype(self, dtype: DType) -> LazyTensor:
         if dtype == self.dtype:
             return self
+        if self.dtype.names:
+            raise LoaderError(f"blocks of {self.dtype.names[0]} cannot be cast; use `dequantize`")
         if self.dtype is self.stored:
             return View(self.source, self.offset, self.shape, self.stored, self._strides, dtype)
         # A second cast must see what the first has rounded.
