@@ -1,15 +1,18 @@
 PYTHON ?= python3
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 LAYOUT = --data-parallel-size 4 --enable-expert-parallel
+CACHE = --quantization wint8 --arch 80 --cache-dir $(DEMO)/cache
 
 DEMO = .venv/demo
 TEST = .venv/test
 
-.PHONY: demo test lint benchmark clean
+.PHONY: demo test lint benchmark gpu clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/fd-loader inspect "$(MODEL)" $(LAYOUT)
 	$(DEMO)/bin/fd-loader load "$(MODEL)" $(LAYOUT) --framework paddle
+	$(DEMO)/bin/python tools/build_cache.py "$(MODEL)" $(LAYOUT) $(CACHE)
+	$(DEMO)/bin/fd-loader load "$(MODEL)" $(LAYOUT) $(CACHE) --framework paddle
 
 test: $(TEST)/installed
 	$(TEST)/bin/python -m pytest $(ARGS)
@@ -23,6 +26,13 @@ lint: $(TEST)/installed
 benchmark: $(TEST)/installed
 	$(TEST)/bin/pip install --quiet -r requirements/benchmark.txt
 	$(TEST)/bin/python tools/benchmark.py $(ARGS)
+
+gpu: $(TEST)/installed
+	$(TEST)/bin/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no CUDA device")'
+	$(TEST)/bin/python -m pytest tests/test_gpu.py
+	$(TEST)/bin/pip install --quiet -r requirements/benchmark.txt
+	-$(TEST)/bin/pip install --quiet instanttensor==0.2.2
+	$(TEST)/bin/python tools/benchmark.py gpu $(ARGS)
 
 clean:
 	rm -rf .venv build *.egg-info

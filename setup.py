@@ -29,5 +29,8 @@ setup(
         "gguf": ["gguf>=0.17"],
         "torch": ["torch>=2.6"],
     },
-    entry_points={"console_scripts": ["fd-loader = fd_loader.cli:main"]},
+    entry_points={
+        "console_scripts": ["fd-loader = fd_loader.cli:main"],
+        "fastdeploy.model_register_plugins": ["fd_loader = fd_loader.server:register"],
+    },
 )

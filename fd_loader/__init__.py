@@ -1,11 +1,13 @@
 """Load exactly one rank's weights, at the speed of the hardware."""
 
+from fd_loader.cache import cached
 from fd_loader.checkpoint.dequantizing import dequantize
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.checkpoint.writing import save
 from fd_loader.errors import LoaderError
 from fd_loader.layouts import plan
 from fd_loader.runtime.expert_store import ExpertStore
+from fd_loader.runtime.launch import agree
 from fd_loader.runtime.loading import load, load_into, stream
 from fd_loader.runtime.pull import Weights
 from fd_loader.sharding.placement import Placement
@@ -21,7 +23,9 @@ __all__ = [
     "LoaderError",
     "Placement",
     "Weights",
+    "agree",
     "block_type",
+    "cached",
     "dequantize",
     "load",
     "load_into",

@@ -1,17 +1,34 @@
+import functools
 import os
 import threading
 from pathlib import Path
 
 import pytest
 from checkpoints import run_python
+from make_checkpoint import make_checkpoint
+from recorded_runs import CASES
 
 import fd_loader as fd
 
 
 @pytest.fixture(autouse=True)
-def outside_a_launcher(monkeypatch):
+def outside_a_server(monkeypatch):
     for name in ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"):
         monkeypatch.delenv(name, raising=False)
+    for name in ("FD_LOADER_CACHE_DIR", "FD_ENABLE_MODEL_LOAD_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory):
+    """Gives the folder of the checkpoint that a recorded case was loaded from. Tests must not change it."""
+
+    @functools.cache
+    def folder(name):
+        make_checkpoint(CASES[name], path := tmp_path_factory.mktemp(name))
+        return path
+
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
@@ -38,25 +38,29 @@ class Listing:
     folder: Path
     files: dict[Path, list[str] | None]
     """For each file, the names that an index expects in it; None to take whatever it holds."""
+    is_rank: bool = False
 
 
 def discover(path: Path) -> list[Listing]:
     """One listing, or one for each tensor-parallel rank."""
     if not path.is_dir():
         return [_from_index(path) if path.name.endswith(".index.json") else Listing(path.parent, {path: None})]
-    names = _names(path)
-    ranks: dict[int, str] = {}
-    for name in names:
-        if (number := _RANK_FOLDER.fullmatch(name)) and (path / name).is_dir():
-            if (first := ranks.setdefault(int(number[1]), name)) != name:
-                raise LoaderError(f"{path} has both {first} and {name}; move one away")
-    if not ranks:
-        return _in_folder(path, names)
-    if beside := weight_files(names):
+    folders = rank_folders(path)
+    if not folders:
+        return _in_folder(path)
+    if beside := weight_files(_names(path)):
         log.warning("%s: using the rank folders, not %s", path, listing(beside))
-    return [
-        found for name in _numbered(ranks, path, "rank{}") for found in _in_folder(path / name, _names(path / name))
-    ]
+    return [replace(found, is_rank=True) for folder in folders for found in _in_folder(folder)]
+
+
+def rank_folders(folder: Path) -> list[Path]:
+    """`rank0`, `rank1` and so on, with no gap; or none."""
+    ranks: dict[int, str] = {}
+    for name in _names(folder):
+        if (number := _RANK_FOLDER.fullmatch(name)) and (folder / name).is_dir():
+            if (first := ranks.setdefault(int(number[1]), name)) != name:
+                raise LoaderError(f"{folder} has both {first} and {name}; move one away")
+    return [folder / name for name in _numbered(ranks, folder, "rank{}")]
 
 
 def weight_files(names: Collection[str]) -> list[str]:
@@ -73,8 +77,8 @@ def _names(folder: Path) -> list[str]:
         return sorted(os.listdir(folder), key=natural_key)
 
 
-def _in_folder(folder: Path, names: list[str]) -> list[Listing]:
-    candidates = weight_files(names)
+def _in_folder(folder: Path) -> list[Listing]:
+    candidates = weight_files(_names(folder))
     for suffix in READERS:
         indexes = _preferred([name for name in candidates if name.endswith(f"{suffix}.index.json")])
         files = _preferred([name for name in candidates if name.endswith(suffix)])
@@ -135,7 +139,7 @@ def _from_files(folder: Path, names: list[str]) -> list[Listing]:
     if ranks and (whole := [name for name in names if not _RANK_FILE.search(name)]):
         raise LoaderError(f"{folder} has both one file for each rank and {listing(whole)}; move one kind away")
     groups = _numbered(ranks, folder, "the tp{:02d} file") if ranks else [names]
-    return [Listing(folder, {folder / name: None for name in group}) for group in groups]
+    return [Listing(folder, {folder / name: None for name in group}, bool(ranks)) for group in groups]
 
 
 def _numbered(ranks: dict[int, _T], folder: Path, pattern: str) -> list[_T]:

@@ -24,11 +24,11 @@ def find_scales(*folders: Path) -> Path | None:
     return next((folder / FILE_NAME for folder in folders if os.path.lexists(folder / FILE_NAME)), None)
 
 
-def read_scales(path: Path) -> dict[str, LazyTensor]:
+def read_scales(path: Path, *, any_names: bool = False) -> dict[str, LazyTensor]:
     """What attention expects, in float32. The file holds each largest magnitude divided by FP8's largest value."""
     scales = {}
     for name, value in read_object(path).items():
-        if not SCALE_NAME.fullmatch(name):
+        if not any_names and not SCALE_NAME.fullmatch(name):
             raise LoaderError(f"{path}: {name} is not of the form layers.<n>.self_attn.cachek_matmul.activation_scale")
         numbers = value if isinstance(value, list) else [value]
         if not numbers or not all(type(n) in (int, float) and _SMALLEST <= n <= _LARGEST for n in numbers):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import ItemsView, Iterator, Mapping, Sequence
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -29,7 +29,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
     config: Config
     ranks: Sequence[Rank]
     """The whole model as one item, or one item for each tensor-parallel rank."""
-    in_rank_folders: bool = False
+    cut_ahead: bool = False
+    """Whether it is stored by rank, even if only for one."""
 
     @cached_property
     def tensors(self) -> Mapping[str, LazyTensor]:
@@ -40,7 +41,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     def rank(self, tp_size: int, tp_rank: int) -> Rank:
         """The stored tensors that this rank starts from."""
         count = len(self.ranks)
-        if count == 1 and not self.in_rank_folders:
+        if count == 1 and not self.cut_ahead:
             return self.ranks[0]
         if count != tp_size:
             raise LoaderError(
@@ -49,9 +50,12 @@ class Checkpoint(Mapping[str, LazyTensor]):
             )
         return self.ranks[tp_rank]
 
-    def with_config(self, **values: object) -> Checkpoint:
-        """The same tensors, as if `config.json` had these values."""
-        return replace(self, config=replace(self.config, values={**self.config.values, **values}))
+    def with_kv_cache(self, kind: str) -> Checkpoint:
+        """The same tensors, as if `config.json` asked for a KV cache of this type."""
+        settings = {**self.config.quantization.values, "kv_cache_quant_type": kind}
+        return replace(
+            self, config=replace(self.config, values={**self.config.values, "quantization_config": settings})
+        )
 
     def __getitem__(self, name: str) -> LazyTensor:
         return self.tensors[name]
@@ -95,7 +99,7 @@ def open_checkpoint(
     if overrides and len(listings) > 1:
         raise LoaderError(f"{folder} was cut into ranks, so overrides, which are whole, cannot be laid over it")
     overrides = [overrides] if isinstance(overrides, str | os.PathLike) else overrides
-    winners = _read(Listing(folder, {Path(file): None for file in overrides}))
+    winners = read_files(overrides)
     ranks = []
     for found in listings:
         if is_gguf(found.files):
@@ -107,11 +111,16 @@ def open_checkpoint(
         _restore_fp8(tensors, config)
         ranks.append(Rank(found.folder, files, tensors))
     config = with_quantization(config, ranks[0].tensors, folder)
-    return Checkpoint(folder, config, ranks, in_rank_folders=listings[0].folder != folder)
+    return Checkpoint(folder, config, ranks, cut_ahead=listings[0].is_rank)
 
 
 def as_checkpoint(source: PathLike | Checkpoint) -> Checkpoint:
     return source if isinstance(source, Checkpoint) else open_checkpoint(source)
+
+
+def read_files(paths: Iterable[PathLike]) -> dict[str, LazyTensor]:
+    """The tensors of some files, none of which may repeat another's name."""
+    return _read(Listing(Path(), {Path(path): None for path in paths}))
 
 
 def _config(*folders: Path) -> Config:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 import fd_loader
-from fd_loader.cli import convert, inspect, load, shard
+from fd_loader.cli import cache, convert, inspect, load, shard
 from fd_loader.cli.output import printable
 from fd_loader.errors import LoaderError
 
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fd-loader", description=fd_loader.__doc__)
     parser.add_argument("--version", action="version", version=fd_loader.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (inspect, load, shard, convert):
+    for command in (inspect, load, shard, convert, cache):
         command.register(commands)
     options = parser.parse_args(arguments)
 

@@ -66,7 +66,7 @@ def _as_safetensors(checkpoint: Checkpoint, options: argparse.Namespace) -> tupl
     if max(sizes) > 1 or options.enable_expert_parallel or options.embedding_axis is not None:
         raise LoaderError("the parallel flags are for --layout trtllm; `fd-loader shard` writes rank folders")
     dtype = None if options.dtype is None else float_dtype(options.dtype)
-    in_ranks = checkpoint.in_rank_folders or len(checkpoint.ranks) > 1
+    in_ranks = checkpoint.cut_ahead
     outputs: _Outputs = {}
     dropped: dict[str, str] = {}
     for number, rank in enumerate(checkpoint.ranks):

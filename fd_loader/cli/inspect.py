@@ -8,11 +8,10 @@ from typing import Any
 
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.cli.options import Commands, add_command, add_parallelism, checkpoint_of, placements_of
-from fd_loader.cli.output import print_json, print_table, size
+from fd_loader.cli.output import number_ranges, print_json, print_table, size
 from fd_loader.errors import listing
 from fd_loader.layouts import checkpoint as layout
 from fd_loader.planning.share import Share
-from fd_loader.sharding.experts import runs
 from fd_loader.tensor.pieces import bytes_read
 
 
@@ -46,7 +45,7 @@ def _describe(checkpoint: Checkpoint, share: Share) -> dict[str, Any]:
         "files": sum(len(rank.files) for rank in checkpoint.ranks),
         "tensors": len(checkpoint),
         "bytes": by_dtype.total(),
-        "dtypes": {dtype.name: count for dtype, count in by_dtype.most_common()},
+        "dtypes": {(dtype.names or [dtype.name])[0]: count for dtype, count in by_dtype.most_common()},
         "quantization": checkpoint.config.stored_method(routed=True) or None,
         "layers": len(share.stage_layers),
         "experts": list(counts),
@@ -86,11 +85,7 @@ def _print(report: dict[str, Any]) -> None:
     print_table((label, fact) for label, fact in facts.items() if fact)
     print()
     rows = [
-        (r["rank"], r["tp_rank"], _ranges(r["experts"]), r["tensors"], size(r["bytes"]), size(r["bytes_read"]))
+        (r["rank"], r["tp_rank"], number_ranges(r["experts"]), r["tensors"], size(r["bytes"]), size(r["bytes_read"]))
         for r in report["ranks"]
     ]
     print_table([("rank", "TP rank", "experts", "tensors", "holds", "reads"), *rows])
-
-
-def _ranges(numbers: list[int]) -> str:
-    return listing(f"{run[0]}-{run[-1]}" if len(run) > 1 else run[0] for run in runs(numbers)) or "-"

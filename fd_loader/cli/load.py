@@ -5,26 +5,45 @@ from __future__ import annotations
 import argparse
 import time
 from collections.abc import Mapping
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from fd_loader.cli.options import Commands, add_command, add_parallelism, checkpoint_of, count, placements_of
+from fd_loader.cache import CachedTensors, Request
+from fd_loader.checkpoint.reading import Checkpoint
+from fd_loader.cli.options import (
+    Commands,
+    add_cache_dir,
+    add_command,
+    add_parallelism,
+    add_server,
+    count,
+    own_ranks,
+    request_of,
+)
 from fd_loader.cli.output import print_json, print_table, size
-from fd_loader.layouts import plan
+from fd_loader.layouts import checkpoint as layout
+from fd_loader.planning.share import Share
 from fd_loader.runtime.loading import stream
+from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
+
+_Plan = Mapping[str, LazyTensor] | Request
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "load", run, "load each rank in turn, and report its bytes and speed")
+    parser = add_command(
+        commands, "load", run, "load each rank (with --quantization, from the cache) and report its speed"
+    )
     add_parallelism(parser)
+    add_server(parser, required=False)
+    add_cache_dir(parser)
     parser.add_argument("--framework", choices=["paddle", "numpy"], help="default: paddle if it is installed")
     parser.add_argument("--threads", type=count, metavar="N")
 
 
 def run(options: argparse.Namespace) -> None:
-    checkpoint = checkpoint_of(options)
-    plans = {rank: plan(checkpoint, placement) for rank, placement in placements_of(options).items()}
+    plans = own_ranks(options, partial(_plan, options))
     framework = options.framework or ("paddle" if find_spec("paddle") else "numpy")
     reports = [{"rank": rank, **_measure(tensors, framework, options.threads)} for rank, tensors in plans.items()]
     if options.json:
@@ -38,14 +57,24 @@ def run(options: argparse.Namespace) -> None:
             size(r["bytes_read"]),
             f"{r['seconds']:.3f}",
             f"{r['gb_per_s']:.2f}",
+            r["cache"],
         )
         for r in reports
     ]
-    print_table([("rank", "tensors", "loaded", "read", "seconds", "GB/s"), *rows])
+    print_table([("rank", "tensors", "loaded", "read", "seconds", "GB/s", "cache"), *rows])
 
 
-def _measure(tensors: Mapping[str, LazyTensor], framework: str, threads: int | None) -> dict[str, Any]:
+def _plan(options: argparse.Namespace, checkpoint: Checkpoint, placement: Placement) -> tuple[Share, _Plan]:
+    if options.quantization:
+        request = request_of(options, checkpoint, placement)
+        return request.identity.share, request
+    share = Share(checkpoint, placement)
+    return share, layout.tensors(share, dtype=options.dtype)
+
+
+def _measure(plan: _Plan, framework: str, threads: int | None) -> dict[str, Any]:
     """Stream the tensors and drop them, as a server does once each is on its device."""
+    tensors = CachedTensors(plan, threads) if isinstance(plan, Request) else plan
     requests: list[int] = []
     pairs = stream(
         tensors, framework=framework, threads=threads, observer=lambda _, __, data: requests.append(len(data))
@@ -58,6 +87,7 @@ def _measure(tensors: Mapping[str, LazyTensor], framework: str, threads: int | N
         "tensors": loaded,
         "bytes": held,
         "bytes_read": sum(requests),
+        "cache": ("hit" if tensors.hit else "miss") if isinstance(tensors, CachedTensors) else "off",
         "seconds": seconds,
         "gb_per_s": held / seconds / 1e9,
     }

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from fd_loader.cache import Request
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.errors import LoaderError
 from fd_loader.formats.jsonfile import read_json
-from fd_loader.sharding.placement import MOST_RANKS, Placement
+from fd_loader.planning.share import Share
+from fd_loader.quantize.recipe import METHODS, Recipe
+from fd_loader.runtime.launch import Claim, check_claims, claim, together
+from fd_loader.sharding.placement import MOST_RANKS, Placement, launched
 
 Commands = Any  # argparse gives its subparsers no public type
+_T = TypeVar("_T")
 
 
 def add_command(
@@ -29,7 +35,9 @@ def add_command(
 def add_parallelism(parser: argparse.ArgumentParser, *, ranks: bool = True) -> None:
     group = parser.add_argument_group("parallel layout")
     group.add_argument("--tensor-parallel-size", "-tp", type=count, default=1, metavar="N")
-    group.add_argument("--data-parallel-size", "-dp", type=count, default=1, metavar="N")
+    group.add_argument(
+        "--data-parallel-size", "-dp", type=count, metavar="N", help="default: 1, or the launcher's rest"
+    )
     group.add_argument("--enable-expert-parallel", action="store_true", help="share the experts among TP x DP ranks")
     group.add_argument("--sequence-parallel", action="store_true", help="MoE layers cut tokens instead of o_proj")
     if ranks:
@@ -37,6 +45,20 @@ def add_parallelism(parser: argparse.ArgumentParser, *, ranks: bool = True) -> N
         group.add_argument("--expert-map", type=Path, metavar="FILE", help="JSON: each slot's expert, or by layer")
         group.add_argument("--draft", action="store_true", help="the MTP block instead of the main model")
         group.add_argument("--ranks", type=_ranks, nargs="+", metavar="LIST", help="such as 0,2-3 (default: all)")
+
+
+def add_cache_dir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cache-dir", type=Path, help="default: $FD_LOADER_CACHE_DIR, or the model's .cache")
+
+
+def add_server(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    server = parser.add_argument_group("the server's settings")
+    server.add_argument("--quantization", required=required, help=f"{', '.join(METHODS)}, none, or a mix_quant as JSON")
+    server.add_argument("--arch", type=int, help="the GPU's compute capability, such as 90 (default: the local one)")
+    server.add_argument("--dtype", choices=["bfloat16", "float16"], help="default: the config's dtype, or bfloat16")
+    server.add_argument("--no-machete", action="store_true", help="as with FD_USE_MACHETE=0")
+    server.add_argument("--lm-head-fp32", "--lm_head-fp32", action="store_true")
+    server.add_argument("--moe-gate-fp32", action="store_true")
 
 
 def count(text: str) -> int:
@@ -49,9 +71,24 @@ def checkpoint_of(options: argparse.Namespace) -> Checkpoint:
     return open_checkpoint(options.model, revision=options.revision)
 
 
+def request_of(options: argparse.Namespace, checkpoint: Checkpoint, placement: Placement) -> Request:
+    recipe = Recipe.of(
+        checkpoint.config,
+        options.quantization,
+        options.arch,
+        dtype=options.dtype,
+        machete=not options.no_machete and os.environ.get("FD_USE_MACHETE", "1") == "1",
+        lm_head_fp32=options.lm_head_fp32,
+        moe_gate_fp32=options.moe_gate_fp32,
+    )
+    return Request(checkpoint, placement, recipe, options.cache_dir)
+
+
 def placements_of(options: argparse.Namespace) -> dict[int, Placement]:
     """The chosen global ranks."""
-    world = options.tensor_parallel_size * options.data_parallel_size
+    _, processes = launched() or (0, 1)
+    data_parallel_size = options.data_parallel_size or max(1, processes // options.tensor_parallel_size)
+    world = options.tensor_parallel_size * data_parallel_size
     if world > MOST_RANKS:
         raise LoaderError(f"TP x DP is {world} ranks; the limit is {MOST_RANKS}")
     ranks = sorted({rank for group in options.ranks for rank in group}) if options.ranks else range(world)
@@ -60,7 +97,7 @@ def placements_of(options: argparse.Namespace) -> dict[int, Placement]:
         rank: Placement.of_rank(
             rank,
             tensor_parallel_size=options.tensor_parallel_size,
-            data_parallel_size=options.data_parallel_size,
+            data_parallel_size=data_parallel_size,
             enable_expert_parallel=options.enable_expert_parallel,
             sequence_parallel=options.sequence_parallel,
             redundant_experts=options.redundant_experts,
@@ -69,6 +106,27 @@ def placements_of(options: argparse.Namespace) -> dict[int, Placement]:
         )
         for rank in ranks
     }
+
+
+def own_ranks(
+    options: argparse.Namespace, prepare: Callable[[Checkpoint, Placement], tuple[Share, _T]]
+) -> dict[int, _T]:
+    """What `prepare` makes for each rank that falls to this process: all, or under the launcher its share.
+
+    Launched processes first agree on the checkpoint, and one's refusal ends them all.
+    """
+
+    def step() -> tuple[dict[int, _T], Claim]:
+        process, processes = launched() or (0, 1)
+        checkpoint = checkpoint_of(options)
+        own = list(placements_of(options).items())[process::processes]
+        prepared = {rank: prepare(checkpoint, placement) for rank, placement in own}
+        shares = [share for share, _ in prepared.values()]
+        return {rank: result for rank, (_, result) in prepared.items()}, claim(checkpoint, shares)
+
+    results, claims = together(step)
+    check_claims(claims, coverage=not options.ranks)
+    return results
 
 
 def _ranks(text: str) -> list[int]:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Sequence
 
+from fd_loader.errors import listing
+from fd_loader.sharding.experts import runs
+
 
 def printable(text: str, keep: str = "") -> str:
     return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
@@ -15,6 +18,10 @@ def size(count: float) -> str:
         if count >= scale:
             return f"{count / scale:.2f} {unit}"
     return f"{count:.0f} B"
+
+
+def number_ranges(numbers: Iterable[int]) -> str:
+    return listing(f"{run[0]}-{run[-1]}" if len(run) > 1 else run[0] for run in runs(numbers)) or "-"
 
 
 def print_json(report: object) -> None:

@@ -49,6 +49,8 @@ class Share:
         stored = (placement.tp_size, placement.tp_rank) if len(checkpoint.ranks) > 1 else (1, 0)
         self.cutter = Cutter(Packing(self.config), self.selected, stored)
         check_heads(self.cutter, self.selected)
+        if checkpoint.cut_ahead and len(checkpoint.ranks) == 1:
+            self._check_whole()
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -88,7 +90,7 @@ class Share:
 
     def tp_sizes(self) -> list[int]:
         """The tensor-parallel sizes for which every weight of this share can be cut."""
-        if len(self.checkpoint.ranks) > 1 or self.checkpoint.in_rank_folders:
+        if self.checkpoint.cut_ahead:
             return [len(self.checkpoint.ranks)]
         samples = distinct(self.selected)
         sizes = []
@@ -124,6 +126,17 @@ class Share:
                 "restore the tensor, or set the flag if the head is the embedding"
             )
 
+    def _check_whole(self) -> None:
+        """A lone `rank0` is the whole model, unless its shapes show that the other ranks were lost."""
+        for weight in distinct(self.selected):
+            if weight.module and weight.module.cut and "weight" in weight.parts:
+                try:
+                    self.cutter.input_first(weight)
+                except LoaderError as error:
+                    raise LoaderError(
+                        f"{self.checkpoint.folder} has only rank 0, and lacks the others: {error}"
+                    ) from None
+
     def _select(self) -> Iterator[Weight]:
         yield from map(self._resolved, self._selection.weights())
         for bank in self._selection.banks():
@@ -132,11 +145,8 @@ class Share:
     def _resolved(self, weight: Weight) -> Weight:
         if is_stack(weight):
             return self.experts.from_stack(weight)
-        if (
-            weight.module is None
-            and self.placement.ep_size > 1
-            and (weight.layer is not None or not self.survey.family)
-        ):
+        maybe_in_layer = weight.layer is not None or not self.survey.family
+        if weight.module is None and self.placement.ep_size > 1 and maybe_in_layer:
             if any(tensor.ndim == 3 and tensor.shape[:1] == self.config.experts for tensor in weight.parts.values()):
                 raise self.no_rule(weight, "whether it stacks the experts", "load it with ep_size 1")
         if weight is self._selection.head and self.tied and (embedding := self._selection.embedding):

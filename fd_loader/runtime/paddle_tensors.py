@@ -128,3 +128,12 @@ def copy_in(tensor: Tensor, start: int, data: Array) -> None:
 def copy_whole(tensor: Tensor, data: Array) -> None:
     with paddle.no_grad():
         tensor.copy_(from_numpy(data), True)
+
+
+def all_gather(value: Any) -> list[Any]:
+    """Every launched process's value, by rank."""
+    if not paddle.distributed.is_initialized():
+        paddle.distributed.init_parallel_env()
+    gathered: list[Any] = []
+    paddle.distributed.all_gather_object(gathered, value)
+    return gathered

@@ -10,6 +10,7 @@ import numpy as np
 
 from fd_loader.errors import LoaderError, listing
 from fd_loader.runtime import paddle_side
+from fd_loader.tensor.blocks import as_bytes
 from fd_loader.tensor.lazy import LazyTensor
 
 Job = tuple[str, LazyTensor, Any]
@@ -27,10 +28,12 @@ def match(target: Any, named: Sequence[tuple[str, LazyTensor]]) -> list[Job]:
         out = destinations.get(name)
         if out is None:
             unexpected.append(name)
-        elif id(out) not in jobs:
-            jobs[id(out)] = (name, tensor, out)
-            if problem := _disagreement(tensor, out):
-                mismatched.append(f"{name} ({problem})")
+            continue
+        if tensor.dtype.names and not (isinstance(out, np.ndarray) and out.dtype.names):
+            tensor = as_bytes(tensor)
+        jobs.setdefault(id(out), (name, tensor, out))
+        if problem := _disagreement(tensor, out):
+            mismatched.append(f"{name} ({problem})")
     missing = [name for name, out in destinations.items() if id(out) not in jobs]
     kinds = {"missing from the checkpoint": missing, "unexpected": unexpected, "mismatched": mismatched}
     if problems := [f"{len(names)} {kind}: {listing(names, 20)}" for kind, names in kinds.items() if names]:

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import threading
+from functools import cache
+from importlib import import_module
+from typing import Any
+
 import numpy as np
 
 from fd_loader.io.memory import Array
@@ -10,6 +15,14 @@ from fd_loader.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
 _KERNELS_FROM = 1 << 15  # elements of a matrix; small models never pay for importing Numba
 _CONVERTIBLE = (BFLOAT16, FLOAT16, FLOAT32)
 _BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+_importing = threading.Lock()
+
+
+@cache
+def compiled(module: str) -> Any:
+    """One of this package's Numba modules, on first use. Numba's own import breaks if two threads start it at once."""
+    with _importing:
+        return import_module(f"fd_loader.{module}")
 
 
 def copy(source: Array, out: Array) -> None:
@@ -36,8 +49,7 @@ def _copy_with_kernels(source: Array, out: Array) -> bool:
     if out.shape[-2] * out.shape[-1] < _KERNELS_FROM // 8:
         return False
 
-    from fd_loader.tensor import kernels
-
+    kernels = compiled("tensor.kernels")
     for index in np.ndindex(out.shape[:-2]):
         matrix, window = source[index], out[index]
         if read_along == write_along:

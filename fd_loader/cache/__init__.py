@@ -1,0 +1,122 @@
+"""The weight cache: a server's parameters, built ahead and never stale."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from fd_loader.cache.entry import DamagedError, Entry, signature
+from fd_loader.cache.identity import Identity
+from fd_loader.cache.store import Store
+from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
+from fd_loader.errors import WriteError
+from fd_loader.io.progress import Progress
+from fd_loader.layouts import fastdeploy
+from fd_loader.quantize.recipe import Quantization, Recipe
+from fd_loader.sharding.placement import Placement
+from fd_loader.tensor.lazy import LazyTensor
+
+log = logging.getLogger(__name__)
+
+
+class Request:
+    """One rank's parameters, and the store that should hold them."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, placement: Placement, recipe: Recipe, cache_dir: PathLike | None
+    ) -> None:
+        self.identity = Identity(fastdeploy.share_for(checkpoint, placement, recipe), recipe)
+        self.store = Store(checkpoint.folder, cache_dir)
+
+    @cached_property
+    def planned(self) -> dict[str, LazyTensor]:
+        """Straight from the source."""
+        return fastdeploy.tensors(self.identity.share, self.identity.recipe)
+
+    def find(self) -> Entry | str:
+        """An entry that holds what `planned` does, or the reason why there is none."""
+        return self.store.find(self.identity, self._is_as_planned)
+
+    def build(self, *, threads: int | None = None, progress: Progress = None) -> tuple[Entry, bool]:
+        """The entry, and whether it was built here rather than by another process meanwhile."""
+        tensors = self.planned
+        with self.store.locked(self.identity.key):
+            if isinstance(found := self.find(), Entry):
+                return found, False
+            return self.store.put(self.identity, tensors, threads=threads, progress=progress), True
+
+    def _is_as_planned(self, entry: Entry) -> bool:
+        if not entry.saved_live:
+            return True
+        return not entry.manifest["machete"] and signature(entry.stored) == signature(self.planned)
+
+
+class CachedTensors(Mapping[str, LazyTensor]):
+    """What `cached` returns. If the entry turns out to be damaged, it is rebuilt in the middle of the load."""
+
+    def __init__(self, request: Request, threads: int | None = None, progress: Progress = None) -> None:
+        self._request, self._threads = request, threads
+        self._lock = threading.Lock()
+        self._repaired: Mapping[str, LazyTensor] | None = None
+        found = request.find()
+        self.hit = isinstance(found, Entry)
+        """Whether the tensors come from an entry that was there already, and that has proved sound so far."""
+        self.entry = found if isinstance(found, Entry) else self._build(found, progress)
+        """None if the cache could not be written, and the tensors come from the source."""
+        self._tensors = self.entry.tensors(self._repair) if self.entry else request.planned
+
+    def _build(self, reason: str, progress: Progress) -> Entry | None:
+        outdated = self._request.store.paths(self._request.identity.key)
+        log.log(logging.WARNING if outdated else logging.INFO, "cache miss: %s", reason)
+        try:
+            entry, built = self._request.build(threads=self._threads, progress=progress)
+        except WriteError as error:
+            log.warning("%s", error)
+            return None
+        self.hit = not built
+        return entry
+
+    def _repair(self, damage: DamagedError) -> Mapping[str, LazyTensor]:
+        with self._lock:
+            if self._repaired is None:
+                assert self.entry
+                log.warning("%s", damage)
+                self._request.store.drop(self.entry.path)
+                stuck = self.entry.path in self._request.store.paths()
+                self.entry = None if stuck else self._build("the entry was damaged", progress=False)
+                self.hit = False
+                planned = self._request.planned
+                self._repaired = self.entry.tensors(lambda _: planned) if self.entry else planned
+            return self._repaired
+
+    def __getitem__(self, name: str) -> LazyTensor:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
+def cached(
+    source: PathLike | Checkpoint,
+    placement: Placement = Placement(),
+    *,
+    quantization: Quantization,
+    arch: int | None = None,
+    cache_dir: PathLike | None = None,
+    threads: int | None = None,
+    progress: Progress = None,
+    **options: Any,
+) -> CachedTensors:
+    """What `plan(..., layout="fastdeploy")` gives, served from the cache, which is built on a miss.
+
+    `.hit` says which happened. `options` are that layout's: `dtype`, `machete`, `lm_head_fp32`, `moe_gate_fp32`.
+    """
+    checkpoint = as_checkpoint(source)
+    recipe = Recipe.of(checkpoint.config, quantization, arch, **options)
+    return CachedTensors(Request(checkpoint, placement, recipe, cache_dir), threads, progress)

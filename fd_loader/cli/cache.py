@@ -1,0 +1,187 @@
+"""`fd-loader cache build|list|verify|prune`."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fd_loader.cache import Request
+from fd_loader.cache import entry as entries
+from fd_loader.cache.entry import DamagedError, Entry, NewerFormatError
+from fd_loader.cache.identity import Identity
+from fd_loader.cache.store import Store, key_of
+from fd_loader.checkpoint.hub import locate
+from fd_loader.checkpoint.reading import Checkpoint
+from fd_loader.cli.options import (
+    Commands,
+    add_cache_dir,
+    add_command,
+    add_parallelism,
+    add_server,
+    checkpoint_of,
+    count,
+    own_ranks,
+    request_of,
+)
+from fd_loader.cli.output import number_ranges, print_json, print_table, size
+from fd_loader.errors import LoaderError, os_errors
+from fd_loader.io.progress import reporting
+from fd_loader.layouts.fastdeploy import share_for
+from fd_loader.planning.share import Share
+from fd_loader.sharding.placement import Placement
+
+log = logging.getLogger(__name__)
+
+
+def register(commands: Commands) -> None:
+    summary = "build and look after the quantized weight cache"
+    actions = commands.add_parser("cache", help=summary, description=summary).add_subparsers(required=True)
+    parsers = [
+        builder := add_command(actions, "build", build, "build each rank's entry, with no GPU"),
+        add_command(actions, "list", show, "list a model's entries"),
+        add_command(actions, "verify", verify, "check every byte of each entry, and that its source is unchanged"),
+        pruner := add_command(actions, "prune", prune, "remove stale and damaged entries, and what killed builds left"),
+    ]
+    for parser in parsers:
+        add_cache_dir(parser)
+    pruner.add_argument("--all", action="store_true", help="remove the model's sound entries too")
+    add_parallelism(builder)
+    builder.add_argument("--threads", type=count, metavar="N")
+    add_server(builder, required=True)
+
+
+def build(options: argparse.Namespace) -> None:
+    requests = own_ranks(options, partial(_planned, options))
+    distinct = {request.identity.key: request for request in requests.values()}
+    found = {key: request.find() for key, request in distinct.items()}
+    sizes = {key: _nbytes(distinct[key]) for key, entry in found.items() if not isinstance(entry, Entry)}
+    if sizes:
+        for key in sizes:
+            distinct[key].store.make_room(distinct[key].identity)
+        next(iter(distinct.values())).store.require_space(sum(sizes.values()))
+
+    built = set()
+    with reporting(None if sizes else False, "Building the cache", sum(sizes.values())) as advance:
+        for key in sizes:
+            if found[key] != Store.NO_ENTRY:
+                log.info("cache miss: %s", found[key])
+            found[key], fresh = distinct[key].build(threads=options.threads, progress=advance)
+            built |= {key} if fresh else set()
+
+    rows = []
+    for rank, request in requests.items():
+        entry = found[key := request.identity.key]
+        assert isinstance(entry, Entry)
+        rows.append({"rank": rank, "status": "built" if key in built else "present", **_describe(entry)})
+    _report(options, rows, ["rank", "status", "size", "path"])
+
+
+def show(options: argparse.Namespace) -> None:
+    _report(options, _survey(options, read_weights=False), _COLUMNS)
+
+
+def verify(options: argparse.Namespace) -> int:
+    rows = _survey(options, read_weights=True)
+    _report(options, rows, _COLUMNS)
+    return int(any(row["status"] in ("damaged", "stale") for row in rows))
+
+
+def prune(options: argparse.Namespace) -> None:
+    store = _store(options)
+    store.clear_remains()
+    unwanted = ("damaged", "stale", "ok") if options.all else ("damaged", "stale")
+    rows = [row for row in _survey(options, read_weights=not options.all) if row["status"] in unwanted]
+    for row in rows:
+        path = Path(row["path"])
+        with store.locked(key_of(path)), os_errors("remove", path):
+            entries.remove(path)
+    _report(options, rows, _COLUMNS, empty="nothing to remove")
+
+
+_COLUMNS = ["status", "quantization", "TP rank", "experts", "size", "created", "path", "reason"]
+
+
+def _planned(options: argparse.Namespace, checkpoint: Checkpoint, placement: Placement) -> tuple[Share, Request]:
+    request = request_of(options, checkpoint, placement)
+    _ = request.planned  # every rank is refused before any is built
+    return request.identity.share, request
+
+
+def _nbytes(request: Request) -> int:
+    return sum(tensor.nbytes for tensor in request.planned.values())
+
+
+def _store(options: argparse.Namespace) -> Store:
+    location = locate(options.model, options.revision)
+    return Store(location if location.is_dir() else location.parent, options.cache_dir)
+
+
+def _survey(options: argparse.Namespace, read_weights: bool) -> list[dict[str, Any]]:
+    store, checkpoint = _store(options), checkpoint_of(options)
+    rows = []
+    for path in store.paths():
+        row: dict[str, Any] = {"path": str(path)}
+        try:
+            entry = Entry.open(path)
+            row |= _describe(entry)
+            row["status"], row["reason"] = _standing(store, entry, checkpoint)
+            if read_weights and row["status"] == "ok":
+                with reporting(None, "Verifying", entry.nbytes) as advance:
+                    entry.verify(advance)
+        except (DamagedError, NewerFormatError) as error:
+            row |= {"status": "damaged" if isinstance(error, DamagedError) else "newer", "reason": str(error)}
+        rows.append(row)
+    return rows
+
+
+def _standing(store: Store, entry: Entry, checkpoint: Checkpoint) -> tuple[str, str | None]:
+    """Whether the entry is good for this model. In a shared folder, one that is not may be good for another."""
+    try:
+        recipe, placement = entry.request()
+        difference = store.difference(entry, Identity(share_for(checkpoint, placement, recipe), recipe))
+    except LoaderError as error:
+        difference = str(error)
+    if difference is None:
+        return "ok", None
+    return ("stale", difference) if store.belongs(entry, checkpoint.folder) else ("other model", None)
+
+
+def _describe(entry: Entry) -> dict[str, Any]:
+    recipe, placement = entry.request()
+    slots = entry.manifest["options"]["slots"]
+    return {
+        "path": str(entry.path),
+        "quantization": f"{recipe}{', draft' * placement.draft}",
+        "tp_size": placement.tp_size,
+        "tp_rank": placement.tp_rank,
+        "experts": slots[0] if slots else [],
+        "bytes": entry.nbytes,
+        "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.manifest["created"])),
+        "made_by": entry.manifest["made_by"],
+    }
+
+
+def _report(
+    options: argparse.Namespace, rows: list[dict[str, Any]], columns: list[str], empty: str = "no entries"
+) -> None:
+    if options.json:
+        print_json({"entries": rows})
+    elif not rows:
+        print(empty)
+    else:
+        print_table([columns, *([_cell(row, column) for column in columns] for row in rows)])
+
+
+def _cell(row: dict[str, Any], column: str) -> object:
+    if "bytes" in row:
+        shown = {
+            "size": size(row["bytes"]),
+            "TP rank": f"{row['tp_rank']} of {row['tp_size']}",
+            "experts": number_ranges(row["experts"]),
+        }
+        row = row | shown
+    return "" if row.get(column) is None else row[column]
