@@ -1,0 +1,89 @@
+"""The tensors that FastDeploy's v1 layers are given when there is no cache."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fd_loader.checkpoint.reading import Checkpoint
+from fd_loader.layouts import checkpoint as layout
+from fd_loader.layouts.fastdeploy import tied_head
+from fd_loader.planning.kv_scales import scales_from_file
+from fd_loader.planning.share import Share
+from fd_loader.server.experts import by_slot, keep_experts, live_range, moe_layers
+from fd_loader.server.kv_scales import as_parameters, own_heads_first
+from fd_loader.server.settings import is_prequantized, on_cuda, setting
+from fd_loader.sharding.placement import Placement
+from fd_loader.sharding.weights import Weight, apply, translate
+from fd_loader.tensor.lazy import LazyTensor
+
+PROVEN = {
+    *("Ernie4_5ForCausalLM", "Ernie4_5_ForCausalLM", "Ernie4_5_MoeForCausalLM", "Ernie4_5_MTPForCausalLM"),
+    *("Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM"),
+    *("DeepseekV3ForCausalLM", "Glm4MoeForCausalLM", "Glm4MTPForCausalLM"),
+}
+"""Model classes whose parameters are the same from pieces cut ahead (`is_pre_sharded`) as from whole tensors."""
+
+
+class Feed(NamedTuple):
+    tensors: Mapping[str, LazyTensor]
+    pre_sharded: bool = False
+
+
+def feed(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Placement) -> Feed:
+    if kv_cache := setting(fd_config, "quant_config.kv_cache_quant_type"):
+        checkpoint = checkpoint.with_kv_cache(kv_cache)
+    chosen = _planned(model, fd_config, checkpoint, placement) or _whole(model, checkpoint, placement)
+    tensors = {**chosen.tensors, **own_heads_first(chosen.tensors, fd_config, placement)}
+    return Feed(as_parameters(tensors, model), chosen.pre_sharded)
+
+
+def _planned(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Placement) -> Feed | None:
+    """By the family's rules; None for a model that we do not know well enough."""
+    proven, in_folders = type(model).__name__ in PROVEN, len(checkpoint.ranks) > 1
+    if not proven and not in_folders:
+        return None
+    share = Share(checkpoint, placement, pad_vocab=True)
+    ruled = not any(weight.lacks_rule and weight.has_matrix for weight in share.selected)
+    # FastDeploy guesses the orientation from the config. Where the shapes show otherwise, they are turned to suit it.
+    orientation = fd_config.model_config.model_format if proven and ruled and not is_prequantized(fd_config) else None
+    pre_sharded = (
+        proven
+        and ruled
+        and placement.tp_size > 1
+        and hasattr(fd_config.load_config, "is_pre_sharded")
+        and on_cuda()
+        and not (placement.draft and placement.sequence_parallel)
+        and (not is_prequantized(fd_config) or checkpoint.config.stores_fp8(routed=False))
+    )
+    if not pre_sharded and not in_folders:
+        share = Share(checkpoint, replace(placement, tp_size=1, tp_rank=0))
+    if proven and share.tied and not placement.draft:
+        share.weights = [weight for weight in share.weights if weight.key != "lm_head"]
+        if not getattr(model, "tie_word_embeddings", False):  # such a model does not copy its embedding itself
+            share.weights.append(replace(tied_head(share), name="lm_head", key="lm_head"))
+    if not pre_sharded and in_folders:
+        share.weights = [_repeated(weight, share) for weight in share.weights]
+    return Feed(by_slot(layout.tensors(share, orientation=orientation, unfuse=pre_sharded), share), pre_sharded)
+
+
+def _repeated(local: Weight, share: Share) -> Weight:
+    """A rank folder's piece, repeated up to the whole shape, for a layer that insists on cutting it itself."""
+    rules = share.survey.model.top if local.layer is None else share.survey.model.layer
+    whole, module = rules.get(local.key), local.module
+    if not whole or not module or not whole.cut or module is whole:
+        return local
+    runs, start = [], 0
+    for full, own in zip(whole.spans(whole.cut), module.spans(whole.cut), strict=True):
+        runs += [range(start, start + min(own.size, full.size - done)) for done in range(0, full.size, own.size)]
+        start += own.size
+    return local.changed(whole, apply(translate(module, share.cutter.axes(local), whole.cut, runs), local.parts))
+
+
+def _whole(model: Any, checkpoint: Checkpoint, placement: Placement) -> Feed:
+    rank = checkpoint.rank(placement.tp_size, placement.tp_rank)
+    tensors = {**rank.tensors, **scales_from_file(checkpoint.config, rank.folder, checkpoint.folder)}
+    if placement.ep_size > 1 and (layers := moe_layers(model).values()):
+        return Feed(keep_experts(tensors, {number for layer in layers for number in live_range(layer)}))
+    return Feed(tensors)

@@ -1,0 +1,151 @@
+"""The state dict from which FastDeploy's v0 layers pop their weights."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import paddle
+
+from fd_loader.checkpoint.reading import Checkpoint
+from fd_loader.errors import LoaderError
+from fd_loader.io.memory import MiB
+from fd_loader.io.progress import Advance
+from fd_loader.layouts import checkpoint as layout
+from fd_loader.planning.kv_scales import scales_from_file
+from fd_loader.planning.share import Share
+from fd_loader.runtime.loading import load
+from fd_loader.runtime.paddle_tensors import from_numpy
+from fd_loader.server import mappings
+from fd_loader.server.experts import keep_experts
+from fd_loader.server.kv_scales import own_heads_first
+from fd_loader.server.mappings import Action
+from fd_loader.server.settings import setting
+from fd_loader.sharding.modules import InexactCutError
+from fd_loader.sharding.placement import Placement
+from fd_loader.tensor.lazy import LazyTensor
+from fd_loader.tensor.order import in_order
+
+Planned = tuple[dict[str, LazyTensor], dict[str, Action]]
+"""Tensors, and the actions that must still run on some of them."""
+
+_READ_AHEAD = 128 * MiB
+_OUTPUT_PROJECTION = re.compile(r".*\.([0-9]+)\.self_attn\.o_proj\.\w+")
+
+
+def planned(checkpoint: Checkpoint, placement: Placement, model_class: Callable[[], Any], fd_config: Any) -> Planned:
+    """By the family's rules where they cover the checkpoint, and else by the model class's own mappings."""
+    if kv_cache := setting(fd_config, "quant_config.kv_cache_quant_type"):
+        checkpoint = checkpoint.with_kv_cache(kv_cache)
+    share = Share(checkpoint, placement)
+    if share.survey.no_rules or not _can_cut(share):
+        rank = checkpoint.rank(placement.tp_size, placement.tp_rank)
+        whole = {**rank.tensors, **scales_from_file(checkpoint.config, rank.folder, checkpoint.folder)}
+        tensors, actions = by_mappings(whole, model_class(), fd_config, cut=len(checkpoint.ranks) == 1)
+    else:
+        tensors, actions = layout.tensors(share), {}
+    return tensors | own_heads_first(tensors, fd_config, placement), actions
+
+
+def _can_cut(share: Share) -> bool:
+    try:
+        return bool(share.weights)
+    except LoaderError as error:
+        if len(share.checkpoint.ranks) > 1 or isinstance(error, InexactCutError):
+            raise
+        return False
+
+
+def by_mappings(tensors: Mapping[str, LazyTensor], model_class: Any, fd_config: Any, *, cut: bool = True) -> Planned:
+    """The rank's experts, and its part of whatever the class's mappings cut. Under EP, experts stay whole."""
+    parallel, model = fd_config.parallel_config, fd_config.model_config
+    by_expert = hasattr(parallel, "num_experts_per_rank")
+    if by_expert:
+        draft = setting(fd_config, "speculative_config.model_type") == "mtp"
+        nested = any(".mtp_block." in name for name in tensors)
+        tensors = {
+            n: t for n, t in tensors.items() if ".experts." not in n or (".mtp_block." in n) == (draft and nested)
+        }
+        tensors = keep_experts(tensors, _owned(fd_config))
+    if parallel.tensor_parallel_size == 1 or not cut:
+        return dict(tensors), {}
+
+    sequences = bool(setting(parallel, "use_sequence_parallel_moe"))
+    start = setting(model, "moe_layer_start_index", 0)
+    start = min(start) if isinstance(start, list) else start
+
+    def stays_whole(name: str) -> bool:
+        found = _OUTPUT_PROJECTION.fullmatch(name)
+        return (by_expert and ".experts." in name) or bool(sequences and found and int(found[1]) >= start)
+
+    model.pretrained_config.use_sequence_parallel_moe = sequences
+    actions = mappings.resolve(model_class._get_tensor_parallel_mappings(model.pretrained_config), tensors)
+    actions = {name: action for name, action in actions.items() if not stays_whole(name)}
+    return mappings.cut(tensors, actions, parallel.tensor_parallel_size)
+
+
+def _owned(fd_config: Any) -> set[int]:
+    """The same slots in each group of experts, text and then vision. Slots past a group's end wrap round within it."""
+    parallel, counts = fd_config.parallel_config, setting(fd_config, "model_config.moe_num_experts")
+    slots = range(parallel.num_experts_start_offset, parallel.num_experts_start_offset + parallel.num_experts_per_rank)
+    counts = counts if isinstance(counts, list) else [counts or slots.stop]
+    return {sum(counts[:group]) + slot % count for group, count in enumerate(counts) for slot in slots}
+
+
+class OnDemand(MutableMapping[str, Any]):
+    """Reads a weight when it is asked for, along with the next few, so that the host never holds the whole model."""
+
+    def __init__(
+        self, tensors: Mapping[str, LazyTensor], actions: Mapping[str, Action], threads: int | None, advance: Advance
+    ) -> None:
+        self._values: dict[str, Any] = dict(in_order(tensors))
+        self._order = list(self._values)
+        self._positions = {name: position for position, name in enumerate(self._order)}
+        self._actions, self._threads, self._advance = actions, threads, advance
+        self._ahead: dict[str, Any] = {}
+        self._seen: set[str] = set()
+
+    @property
+    def was_read(self) -> bool:
+        return bool(self._seen)
+
+    def __getitem__(self, name: str) -> Any:
+        if not isinstance(value := self._values[name], LazyTensor):
+            return value
+        if name not in self._ahead:
+            self._read_from(name)
+        if name not in self._seen:
+            self._seen.add(name)
+            self._advance(value.nbytes)
+        array = self._ahead.pop(name)
+        array = self._actions[name](array) if name in self._actions else array
+        return array if isinstance(array, paddle.Tensor) else from_numpy(np.require(array, requirements="C"))
+
+    def _read_from(self, name: str) -> None:
+        wanted, size = {name: self._values[name]}, 0
+        for other in itertools.islice(self._order, self._positions[name] + 1, None):
+            if other not in self._seen and other not in self._ahead and isinstance(self._values.get(other), LazyTensor):
+                if (size := size + self._values[other].nbytes) > _READ_AHEAD:
+                    break
+                wanted[other] = self._values[other]
+        while sum(array.nbytes for array in self._ahead.values()) > _READ_AHEAD:
+            del self._ahead[next(iter(self._ahead))]
+        self._ahead |= load(wanted, framework="numpy", threads=self._threads, progress=False)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._values[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)

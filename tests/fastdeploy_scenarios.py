@@ -1,0 +1,375 @@
+"""The plugin inside FastDeploy's real models and loaders. `test_fastdeploy.py` runs this in a process of its own."""
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import cpu_host
+import ml_dtypes
+import numpy as np
+import paddle
+import pytest
+import reference_quantizers as reference
+from checkpoints import kv_scales, read_back, write, write_json
+from make_checkpoint import make_tensor
+from recorded_runs import CASES, RUNS, flags, run_of
+
+from fd_loader import LoaderError
+from fd_loader.cli import main
+from fd_loader.io.reader import Reader
+
+os.environ["FD_PLUGINS"] = ""
+cpu_host.install()
+from fastdeploy import config as fastdeploy_config  # noqa: E402, F401
+from fastdeploy.model_executor.model_loader import default_loader, default_loader_v1  # noqa: E402
+
+from fd_loader.server import register  # noqa: E402
+
+HOOKS = [
+    (default_loader_v1, "is_weight_cache_enabled"),
+    *((default_loader_v1.DefaultModelLoaderV1, name) for name in ("load_model", "load_weights")),
+    *((default_loader.DefaultModelLoader, name) for name in ("load_model", "load_weights")),
+]
+STOCK = [(owner, name, getattr(owner, name)) for owner, name in HOOKS]
+register()
+
+PRE_SHARDS = hasattr(default_loader_v1, "get_model_path")
+recent = pytest.mark.skipif(not PRE_SHARDS, reason="this FastDeploy predates is_pre_sharded")
+
+
+@contextlib.contextmanager
+def stock():
+    with pytest.MonkeyPatch.context() as patch:
+        for hook in STOCK:
+            patch.setattr(*hook)
+        yield
+
+
+def options(run):
+    return {key: value for key, value in run.items() if key != "parameters"}
+
+
+def digests(model):
+    return {
+        name: [dtype, list(shape), digest[:16]] for name, (shape, dtype, digest) in cpu_host.snapshot(model).items()
+    }
+
+
+def loaded(folder, **options):
+    return digests(cpu_host.load(folder, **options))
+
+
+def by_stock(folder, **options):
+    with stock():
+        return loaded(folder, **options)
+
+
+def expected(folder, run):
+    """Another version of FastDeploy has other parameters than those recorded, so there its own loader says."""
+    if PRE_SHARDS:
+        return run["parameters"]
+    try:
+        return by_stock(folder, **options(run))
+    except Exception as error:
+        pytest.skip(f"this FastDeploy cannot load the run itself: {error!r:.100}")
+
+
+def changed(recorded, folder, name, tensors=(), without=(), **config):
+    stored = {key: array for key, array in read_back(recorded(name)).items() if key not in without}
+    return write(folder, stored | dict(tensors), {**CASES[name]["config"], **config})
+
+
+@pytest.fixture
+def verdict(caplog):
+    caplog.set_level(logging.INFO, "fd_loader")
+    return lambda: [message for message in caplog.messages if message.startswith("loaded ")][-1].partition("cache: ")[2]
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
+    monkeypatch.setenv("FD_LOADER_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.parametrize(("name", "run"), RUNS)
+def test_recorded_run(recorded, tmp_path, monkeypatch, verdict, name, run):
+    folder = recorded(name)
+    parameters = expected(folder, run)
+    assert loaded(folder, **options(run)) == parameters and verdict() == "off"
+    monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
+    monkeypatch.setenv("FD_LOADER_CACHE_DIR", str(tmp_path / "live"))
+    assert loaded(folder, **options(run)) == parameters and verdict().endswith("), saved")
+    assert loaded(folder, **options(run)) == parameters and (verdict() == "hit" or not PRE_SHARDS)
+    if PRE_SHARDS:
+        monkeypatch.setenv("FD_LOADER_CACHE_DIR", str(tmp_path / "built"))
+        assert main(["cache", "build", str(folder), *flags(run)]) == 0
+        assert loaded(folder, **options(run)) == parameters and verdict() == "hit"
+    shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("quantization", [None, "wint8"])
+def test_rank_folders(recorded, tmp_path, name, quantization):
+    assert main(["shard", str(recorded(name)), str(tmp_path / "cut"), "-tp", "2"]) == 0
+    run = {"tp": 2, "rank": 1, "quantization": quantization}
+    assert loaded(tmp_path / "cut", **run) == by_stock(recorded(name), **run)
+
+
+@pytest.mark.parametrize("quantization", [None, "wint4"])
+def test_stock_fastdeploy_reads_our_rank_folders(recorded, tmp_path, quantization):
+    folder, run = recorded("ernie4_5_moe_paddle"), {"tp": 2, "rank": 1, "quantization": quantization}
+    assert main(["shard", str(folder), str(tmp_path / "cut"), "-tp", "2"]) == 0
+    assert by_stock(tmp_path / "cut", **run) == by_stock(folder, **run)
+
+
+@pytest.mark.parametrize("run", [{}, {"tp": 2, "rank": 1}, {"tp": 2, "dp": 2, "ep": True, "rank": 3}])
+def test_v0(recorded, run):
+    folder, run = recorded("ernie4_5_moe_paddle"), {"quantization": "wint8", **run}
+    assert loaded(folder, load_choices="default", **run) == by_stock(folder, **run)
+
+
+def test_v0_loading_nothing_is_an_error(recorded):
+    with pytest.raises(LoaderError, match="loads nothing with the v0 loader"):
+        loaded(recorded("deepseek_v3"), load_choices="default")
+
+
+@recent
+def test_a_rank_reads_only_its_own_bytes(recorded, monkeypatch):
+    sizes, read = [], Reader.read
+    monkeypatch.setattr(Reader, "read", lambda self, *rest: (sizes.append(len(rest[2])), read(self, *rest)))
+    model = cpu_host.load(recorded("qwen3_moe"), dp=4, ep=True, rank=2)
+    assert sum(sizes) == sum(len(cpu_host.raw_bytes(parameter)) for parameter in model.parameters())
+
+
+@recent
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "glm4_moe"])
+def test_sequence_parallel_quantized_torch_models_load_although_stock_cannot(recorded, tmp_path, monkeypatch, name):
+    run = {"tp": 2, "dp": 1, "ep": True, "rank": 1, "sequence_parallel": True, "quantization": "wint8"}
+    got = loaded(recorded(name), **run)
+    monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
+    monkeypatch.setenv("FD_LOADER_CACHE_DIR", str(tmp_path))
+    assert main(["cache", "build", str(recorded(name)), *flags(run)]) == 0
+    assert loaded(recorded(name), **run) == got
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "ernie4_5_moe_paddle"])
+@pytest.mark.parametrize("run", [{"tp": 2, "rank": 1}, {"tp": 2, "dp": 2, "ep": True, "rank": 3}])
+def test_block_fp8_checkpoints(recorded, tmp_path, name, run):
+    tensors = read_back(recorded(name))
+    for key in [key for key in tensors if "_proj" in key and "_a_proj" not in key]:
+        if name.endswith("paddle"):
+            codes, scales = reference.block_wise(np.ascontiguousarray(tensors.pop(key).T))
+            stem = key.removesuffix("weight")
+            tensors |= {f"{stem}quant_weight": codes.T.copy().view(np.int8), f"{stem}weight_scale": scales.T.copy()}
+        else:
+            tensors[key], tensors[f"{key}_scale_inv"] = reference.block_wise(tensors[key])
+    mix = {"quantization": "mix_quant", "dense_quant_type": "block_wise_fp8", "moe_quant_type": "block_wise_fp8"}
+    settings = mix if name.endswith("paddle") else {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    settings["modules_to_not_convert"] = ["*.qkv_a_proj_with_mqa"]  # whose scales FastDeploy itself cannot place
+    folder = write(tmp_path, tensors, {**CASES[name]["config"], "quantization_config": settings})
+    assert loaded(folder, **run) == by_stock(folder, **run)
+
+
+@pytest.mark.parametrize("quantization", [None, "wint8"])
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("qwen3", "model.layers.1.self_attn.k_proj.weight", r"layers.1.self_attn.qkv_proj.weight \(lacks k\)"),
+        ("qwen3", "model.layers.0.input_layernorm.weight", r"layers.0.input_layernorm.weight \(never loaded\)"),
+        ("qwen3_moe", "model.layers.1.mlp.experts.5.up_proj.weight", "experts.5.up_proj.weight"),
+    ],
+)
+def test_a_missing_tensor_is_an_error_that_names_it(recorded, tmp_path, cache, name, tensor, message, quantization):
+    with pytest.raises(LoaderError, match=message):
+        loaded(changed(recorded, tmp_path / "m", name, without=[tensor]), quantization=quantization)
+    assert not list(cache.glob("entry-*/"))
+
+
+def test_a_model_that_we_do_not_know_loads_from_whole_tensors(recorded, monkeypatch):
+    monkeypatch.setattr("fd_loader.server.feed.PROVEN", set())
+    run = {"tp": 2, "dp": 2, "ep": True, "rank": 3, "quantization": "wint8"}
+    assert loaded(recorded("qwen3_moe"), **run) == by_stock(recorded("qwen3_moe"), **run)
+
+
+def test_a_tied_model_whose_class_does_not_tie(recorded, tmp_path):
+    folder = changed(recorded, tmp_path, "qwen3_moe", without=["lm_head.weight"], tie_word_embeddings=True)
+    tensors = cpu_host.tensors(cpu_host.load(folder, tp=2, rank=1))
+    table = read_back(folder)["model.embed_tokens.weight"]
+    assert cpu_host.raw_bytes(tensors["lm_head.linear.weight"]) == table[512:].T.tobytes()
+
+
+def test_a_damaged_entry_is_dropped_and_the_model_loaded_as_a_miss(recorded, cache, verdict):
+    folder, run = recorded("deepseek_v3"), {"quantization": "wint8"}
+    right = loaded(folder, **run)
+    (path,) = cache.glob("*/model.safetensors")
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 4
+    path.write_bytes(data)
+    assert loaded(folder, **run) == right and "damaged" in verdict() and verdict().endswith("saved")
+    assert loaded(folder, **run) == right and verdict() == "hit"
+
+
+def test_redundant_experts_are_refused_where_the_layer_has_no_slots(recorded):
+    eplb = ["--eplb_config", json.dumps({"enable_eplb": True, "redundant_experts_num": 4})]
+    if not PRE_SHARDS:
+        pytest.skip("this FastDeploy takes redundant experts from the model's config")
+    with pytest.raises(LoaderError, match="has 4 expert slots.*need 6"):
+        loaded(recorded("ernie4_5_moe_paddle"), dp=2, ep=True, rank=1, worker_args=eplb)
+
+
+@pytest.mark.parametrize("load_choices", ["default_v1", "default"])
+@pytest.mark.parametrize("value", [[0.5, 0.25], 0.25])
+def test_each_rank_gets_its_own_kv_scales(recorded, tmp_path, monkeypatch, cache, verdict, load_choices, value):
+    # A CPU has no 16-bit division.
+    monkeypatch.setattr(
+        paddle.Tensor, "__rtruediv__", lambda x, y: paddle.scale(x.cast("float32").reciprocal(), y).cast(x.dtype)
+    )
+    mix = {"quantization": "mix_quant", "dense_quant_type": "wint8", "moe_quant_type": "wint8"}
+    settings = {**mix, "kv_cache_quant_type": "float8_e4m3fn"}
+    folder = changed(recorded, tmp_path / "m", "ernie4_5_moe_paddle", quantization_config=settings)
+    write_json(folder / "kv_cache_scale.json", kv_scales(2, value))
+    model = cpu_host.load(folder, tp=2, rank=1, load_choices=load_choices)
+    attention = model.ernie.layers[1].self_attn.attn
+    assert attention.cache_v_scale.cast("float32").tolist() == [4, 4]
+    assert attention.cache_v_out_scale.cast("float32").tolist() == [0.25, 0.25]
+    if load_choices == "default_v1" and PRE_SHARDS:
+        shutil.rmtree(cache)
+        assert main(["cache", "build", str(folder), "--quantization", "none", "--arch", "80", "-tp", "2"]) == 0
+        assert loaded(folder, tp=2, rank=1) == digests(model) and verdict() == "hit"
+
+
+def with_draft(recorded, folder, name):
+    stored, hidden = read_back(recorded(name)), CASES[name]["config"]["hidden_size"]
+    if name == "glm4_moe":
+        block, source = "model.layers.2.", "model.layers.1."
+        config = {"num_nextn_predict_layers": 1, "use_qk_norm": False}  # FastDeploy's draft class cannot load those
+        extra = dict.fromkeys([f"{block}{key}" for key in ("enorm", "hnorm", "shared_head.norm")], (hidden,))
+        extra[f"{block}eh_proj"] = (hidden, 2 * hidden)
+    else:
+        block, source, config = "ernie.mtp_block.0.", "ernie.layers.0.", {}
+        extra = {"ernie.mtp_emb_norm.0": (hidden,), "ernie.mtp_hidden_norm.0": (hidden,)}
+        extra["ernie.mtp_linear_proj.0"] = (2 * hidden, hidden)
+    shapes = {key.replace(source, block): array.shape for key, array in stored.items() if key.startswith(source)}
+    norms = [key for key in [*stored, *shapes] if key.endswith(("q_norm.weight", "k_norm.weight"))]
+
+    shapes |= {f"{key}.weight": shape for key, shape in extra.items()}
+    return changed(
+        recorded,
+        folder,
+        name,
+        {k: make_tensor(k, "bfloat16", s) for k, s in shapes.items() if k not in norms},
+        norms,
+        **config,
+    )
+
+
+def load_draft(folder, **run):
+    """As FastDeploy's MTP proposer does, after the main model."""
+    main_model, config = cpu_host.load(folder, **run), cpu_host.make_config(folder, **run)
+    model = config.model_config
+    model.architectures[0] = model.architectures[0].replace("Moe", "MTP")
+    model.start_layer_index, model.num_hidden_layers = model.num_hidden_layers, 1
+    model.pretrained_config.prefix_name = "model"
+    if "Ernie" in model.architectures[0]:
+        model.pretrained_config.prefix_name, model.prefix_layer_name = "ernie.mtp_block", "mtp_block"
+    config.speculative_config.sharing_model, config.speculative_config.model_type = main_model, "mtp"
+    return digests(cpu_host.load_model(config))
+
+
+@pytest.mark.parametrize("name", ["ernie4_5_moe_paddle", pytest.param("glm4_moe", marks=recent)])
+def test_draft_models(recorded, tmp_path, monkeypatch, verdict, name):
+    folder, run = with_draft(recorded, tmp_path / "m", name), {"tp": 2, "rank": 1, "quantization": "wint8"}
+    with stock():
+        right = load_draft(folder, **run)
+    assert load_draft(folder, **run) == right
+    monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
+    assert load_draft(folder, **run) == right and verdict().startswith("miss")
+    assert load_draft(folder, **run) == right and verdict() == "hit"
+    if PRE_SHARDS:
+        shutil.rmtree(folder / ".cache")
+        assert (
+            main(["cache", "build", str(folder), "--quantization", "wint8", "--arch", "80", "-tp", "2", "--draft"]) == 0
+        )
+        assert load_draft(folder, **run) == right and verdict() == "hit"
+
+
+@pytest.fixture
+def machete(monkeypatch):
+    """An SM90 server whose prepacking is a stand-in: any rearrangement shows whether it was applied once."""
+    from fastdeploy.model_executor.layers.quantization import weight_only
+    from fastdeploy.model_executor.layers.quantization.ops import machete_mm
+
+    calls = []
+
+    def prepack(codes, *names):
+        calls.append(names)
+        return paddle.to_tensor(codes.numpy().T[::-1].copy())
+
+    def quantize_and_pack(w, atype, quant_type, group_size):
+        weight = np.frombuffer(cpu_host.raw_bytes(w), ml_dtypes.bfloat16).reshape(w.shape).T.copy()
+        codes, scales = reference.machete(weight, 4 if quant_type == "uint4b8" else 8, group_size)
+        return prepack(paddle.to_tensor(codes), atype, quant_type, ""), paddle.to_tensor(scales.T.copy().view("u2"))
+
+    monkeypatch.setenv("FD_USE_MACHETE", "1")
+    monkeypatch.setattr(paddle.device.cuda, "get_device_properties", lambda *_: SimpleNamespace(major=9, minor=0))
+    monkeypatch.setattr(weight_only, "_ENABLE_MACHETE", True)
+    monkeypatch.setattr(weight_only, "machete_quantize_and_pack", quantize_and_pack, raising=False)
+    monkeypatch.setattr(sys.modules["fastdeploy.model_executor.ops.gpu"], "machete_prepack_B", prepack)
+    assert machete_mm.MACHETE_PREPACKED_BLOCK_SHAPE == [64, 128]
+    return calls
+
+
+@recent
+@pytest.mark.parametrize(
+    ("name", "quantization", "tp"),
+    [("qwen3", "wint4", 1), ("ernie4_5_moe_paddle", "wint4", 2), ("deepseek_v3", "wint8", 8)],
+)
+def test_machete_codes_are_prepacked_once(recorded, tmp_path, cache, verdict, machete, name, quantization, tp):
+    folder, run = recorded(name), {"quantization": quantization, "tp": tp}
+    right = loaded(folder, **run)
+    on_miss = sorted(machete)
+    assert on_miss and loaded(folder, **run) == right and verdict() == "hit" and sorted(machete) == on_miss
+
+    shutil.rmtree(cache)
+    machete.clear()
+    words = ["--quantization", quantization, "--arch", "90", "-tp", str(tp), "--ranks", "0"]
+    assert main(["cache", "build", str(folder), *words]) == 0
+    assert loaded(folder, **run) == right and verdict() == "hit" and sorted(machete) == on_miss
+
+
+@recent
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
+def test_the_stock_loader_on_our_load_weight_utils(recorded, cache, monkeypatch, name):
+    from fd_loader import load_weight_utils as ours
+
+    run, loader = run_of(name, quantization="wint8", tp=2), default_loader_v1.DefaultModelLoaderV1
+    with stock(), pytest.MonkeyPatch.context() as patch:
+        for function in ("get_model_path", "get_weight_iterator", "is_weight_cache_enabled", "load_weights_from_cache"):
+            patch.setattr(default_loader_v1, function, getattr(ours, function))
+        patch.setattr(loader, "load_weights", ours.save_model()(loader.load_weights.__wrapped__))
+        assert loaded(recorded(name), **options(run)) == run["parameters"]
+        (path,) = cache.glob("*/model.safetensors")
+        assert loaded(recorded(name), **options(run)) == run["parameters"]
+        path.write_bytes(path.read_bytes()[:-9] + b"destroyed")
+        assert loaded(recorded(name), **options(run)) == run["parameters"] and not path.exists()
+
+
+def test_load_weight_utils_has_every_public_function_with_its_signature():
+    import inspect
+
+    from fastdeploy.model_executor import load_weight_utils as theirs
+
+    from fd_loader import load_weight_utils as ours
+
+    def parameters(function):
+        return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
+
+    for name, function in inspect.getmembers(theirs, inspect.isfunction):
+        if Path(function.__code__.co_filename) == Path(theirs.__file__):
+            assert parameters(getattr(ours, name))[: len(parameters(function))] == parameters(function)

@@ -1,0 +1,205 @@
+"""The plugin in `small_host`. `fastdeploy_scenarios.py` has the same and more with FastDeploy's own models."""
+
+import hashlib
+import logging
+import re
+import shutil
+from importlib.metadata import entry_points
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import pytest
+import small_host
+from checkpoints import read_back, run_python, write
+from recorded_runs import CASES, flags
+
+import fd_loader as fd
+from fd_loader.cli import main
+from fd_loader.server import register, start
+
+NAME = "qwen3_moe"
+RUNS = [r for r in CASES[NAME]["runs"] if r["quantization"] in (None, "wint8") and not r["sequence_parallel"]]
+EXPERTS = "model.layers.1.mlp.experts.down_proj_weight"
+
+
+@pytest.fixture
+def host(monkeypatch, caplog, tmp_path, recorded):
+    logger = logging.getLogger("fd_loader")
+    monkeypatch.setattr(logger, "handlers", [logging.NullHandler()])
+    monkeypatch.setenv("FD_LOADER_CACHE_DIR", str(tmp_path / "cache"))
+    caplog.set_level(logging.INFO, "fd_loader")
+
+    def load(folder=None, arch=80, v0=False, without=None, **options):
+        modules = small_host.install(monkeypatch, arch)
+        register()
+        config = small_host.make_config(folder or recorded(NAME), machete=arch == 90, **options)
+        if without:
+            delattr(config.load_config, without)
+        loader = modules[1].DefaultModelLoader if v0 else modules[0].DefaultModelLoaderV1
+        return loader(config.load_config).load_model(config)
+
+    return SimpleNamespace(
+        load=load,
+        cache=lambda: monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1"),
+        verdict=lambda: [line for line in caplog.messages if line.startswith("loaded ")][-1].partition("cache: ")[2],
+    )
+
+
+def digests(model):
+    arrays = {name: small_host.array(parameter) for name, parameter in model.named_parameters()}
+    return {n: [a.dtype.name, list(a.shape), hashlib.sha256(a.tobytes()).hexdigest()[:16]] for n, a in arrays.items()}
+
+
+def options(run):
+    return {key: run[key] for key in ("tp", "dp", "ep", "rank", "quantization")}
+
+
+def test_the_entry_point_is_cheap_to_import():
+    (point,) = entry_points(group="fastdeploy.model_register_plugins", name="fd_loader")
+    assert point.load() is register
+    script = "import sys, fd_loader.server.hooks; print({'paddle', 'numba', 'fastdeploy'} & set(sys.modules))"
+    assert run_python("-c", script).strip() == "set()"
+
+
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: "-".join(map(str, options(run).values())))
+def test_recorded_parameters_by_every_route(host, recorded, tmp_path, run):
+    assert digests(host.load(**options(run))) == run["parameters"] and host.verdict() == "off"
+    assert digests(host.load(**options(run), without="is_pre_sharded")) == run["parameters"]
+    host.cache()
+    assert digests(host.load(**options(run))) == run["parameters"] and host.verdict().endswith("), saved")
+    assert digests(host.load(**options(run))) == run["parameters"] and host.verdict() == "hit"
+    shutil.rmtree(tmp_path / "cache")
+    assert main(["cache", "build", str(recorded(NAME)), *flags(run)]) == 0
+    assert digests(model := host.load(**options(run))) == run["parameters"] and host.verdict() == "hit"
+    assert model.received == []
+
+
+def test_layers_get_only_the_ranks_bytes_in_layer_order(host, capsys):
+    received = host.load(tp=2, dp=2, ep=True, rank=3).received
+    assert {name.split(".")[5] for name, _ in received if ".experts." in name} == {"6", "7"}
+    assert dict(received)["model.layers.0.self_attn.q_proj.weight"] == (512, 384)
+    layers = [name.split(".")[2] for name, _ in received if ".layers." in name]
+    assert layers == sorted(layers)
+    percents = list(map(int, re.findall(r"Loading safetensors checkpoint shards: (\d+)%\n", capsys.readouterr().out)))
+    assert len(percents) > 1 and percents == sorted(percents) and percents[-1] == 100
+
+
+def test_an_unknown_model_gets_whole_tensors_and_its_own_experts(host):
+    layout = {"tp": 2, "dp": 2, "ep": True, "rank": 3}
+    model = host.load(model_class=type("Novel", (small_host.Qwen3MoeForCausalLM,), {}), **layout)
+    assert dict(model.received)["model.layers.0.self_attn.q_proj.weight"] == (1024, 384)
+    assert digests(model) == digests(host.load(**layout))
+
+
+@pytest.mark.parametrize("without", [None, "is_pre_sharded"])
+def test_rank_folders_leave_v0(host, recorded, tmp_path, without):
+    assert main(["shard", str(recorded(NAME)), str(tmp_path / "cut"), "-tp", "4"]) == 0
+    assert digests(host.load(tmp_path / "cut", v0=True, without=without, tp=4, rank=3)) == digests(
+        host.load(tp=4, rank=3)
+    )
+
+
+def test_v0_layers_pop_the_ranks_tensors(host, recorded):
+    class Popping(paddle.nn.Layer):
+        def __init__(self, config):
+            super().__init__()
+
+        def set_state_dict(self, state):
+            self.got = {name: small_host.array(state.pop(name)) for name in reversed(list(state))}
+
+    got, stored = host.load(v0=True, tp=2, rank=1, model_class=Popping).got, read_back(recorded(NAME))
+    name = "model.layers.1.mlp.experts.3.down_proj.weight"
+    assert got.keys() == stored.keys() and np.array_equal(got[name], stored[name][:, 256:])
+
+
+def test_a_miss_says_what_differed_and_damage_is_repaired(host, recorded, tmp_path):
+    folder = shutil.copytree(recorded(NAME), tmp_path / "model")
+    host.cache()
+    right = digests(host.load(folder, quantization="wint8"))
+    (folder / "config.json").write_text((folder / "config.json").read_text().replace("10000", "20000"))
+    assert digests(host.load(folder, quantization="wint8")) == right and "differs in rope_theta" in host.verdict()
+    (path,) = tmp_path.glob("cache/*/model.safetensors")
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    assert digests(host.load(folder, quantization="wint8")) == right and "damaged" in host.verdict()
+    assert digests(host.load(folder, quantization="wint8")) == right and host.verdict() == "hit" and not path.exists()
+    assert fd.cached(folder, quantization="wint8", arch=80).hit
+
+
+def test_an_entry_that_does_not_fit_the_live_model_is_a_miss(host):
+    class Wider(small_host.Qwen3MoeForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.model.norm.declare("weight", [384], "float32", lambda p, t: p.copy_(t.cast("float32"), True))
+
+    host.cache()
+    host.load()
+    assert host.load(model_class=Wider).model.norm.weight.dtype == paddle.float32
+    assert re.match(r"miss .*model.norm.weight \(bfloat16\[384\] into float32\[384\]\)", host.verdict())
+
+
+def test_a_cache_that_cannot_be_written_never_stops_a_start(host, tmp_path):
+    (tmp_path / "cache").write_text("not a folder")
+    host.cache()
+    assert digests(host.load()) == RUNS[0]["parameters"] and "not saved" in host.verdict()
+    host.load(extra={"cache_dir": str(tmp_path / "other")})
+    assert host.verdict().endswith("), saved")
+
+
+def test_machete_codes_are_prepacked_once(host, recorded, tmp_path):
+    host.cache()
+    right = digests(host.load(arch=90, quantization="wint8"))
+    assert right["model.layers.0.mlp.down_proj.weight"][0] == "int32"
+    assert digests(host.load(arch=90, quantization="wint8")) == right and host.verdict() == "hit"
+    assert b'"prepacked"' in next(tmp_path.glob("cache/*/manifest.json")).read_bytes()
+    assert not fd.cached(recorded(NAME), quantization="wint8", arch=90).hit
+    assert digests(host.load(arch=90, quantization="wint8")) == right and host.verdict() == "hit"
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [
+        ("layers.0.self_attn.v_proj", r"0.self_attn.qkv_proj.weight \(lacks v\)"),
+        ("norm", r"norm.weight \(never loaded"),
+    ],
+)
+def test_an_unfilled_parameter_is_an_error_that_names_it(host, recorded, tmp_path, lost, message):
+    tensors = {name: a for name, a in read_back(recorded(NAME)).items() if name != f"model.{lost}.weight"}
+    with pytest.raises(fd.LoaderError, match=message):
+        host.load(write(tmp_path / "model", tensors, CASES[NAME]["config"]), quantization="wint8")
+
+
+def test_redundant_experts_follow_the_live_table(host):
+    table = paddle.to_tensor([7, 6, 5, 4, 3, 2, 1, 0, 3, 3, 0, 5])
+    balancer = SimpleNamespace(get_ep_rank_to_expert_id_list_by_layer=lambda layer: (table, None, None, None))
+    layout = {"dp": 2, "ep": True, "rank": 1, "redundant": 4, "balancer": balancer}
+    whole = small_host.array(dict(host.load(quantization="wint8").named_parameters())[EXPERTS])
+    host.cache()
+    for verdict in ("saved", "hit"):
+        model = host.load(**layout, spare_slots=4, quantization="wint8")
+        assert np.array_equal(small_host.array(dict(model.named_parameters())[EXPERTS]), whole[[1, 0, 3, 3, 0, 5]])
+        assert host.verdict().endswith(verdict)
+    with pytest.raises(fd.LoaderError, match="has 4 expert slots.*need 6"):
+        host.load(**layout)
+
+
+@pytest.mark.parametrize(
+    ("extra", "threads"),
+    [
+        (None, None),
+        ({"enable_multithread_load": True, "num_threads": 3, "disable_mmap": True}, 3),
+        ({"enable_multithread_load": False}, 1),
+    ],
+)
+def test_the_extra_config_keeps_its_meaning(host, monkeypatch, extra, threads):
+    asked, stream = [], start.stream
+    monkeypatch.setattr(start, "stream", lambda *a, **k: asked.append(k["threads"]) or stream(*a, **k))
+    host.load(extra=extra)
+    assert asked == [threads]
+
+
+def test_an_unknown_loader_is_left_in_place(host, monkeypatch, caplog):
+    v1, _ = small_host.install(monkeypatch)
+    v1.DefaultModelLoaderV1.load_weights = theirs = lambda self, model, sources: None
+    register()
+    assert v1.DefaultModelLoaderV1.load_weights is theirs and "leaving the stock loader" in caplog.text
