@@ -30,7 +30,7 @@ def launch(logs, per_node, *jobs):
         words += ["--start_port", 21000 + port % 1000 * 10 + node * 5, "--log_dir", logs / f"node{node}", *job]
         nodes.append(subprocess.Popen(list(map(str, words)), stdout=subprocess.DEVNULL, start_new_session=True))
     try:
-        statuses = [node.wait(timeout=180) for node in nodes]
+        statuses = [node.wait(timeout=90) for node in nodes]
     finally:
         for node in nodes:
             if node.poll() is None:
@@ -74,7 +74,8 @@ def test_one_nodes_trouble_ends_every_rank_with_its_message(recorded, tmp_path, 
     shard = other / "model-00002-of-00003.safetensors"
     shard.write_bytes(spoil(shard.read_bytes()))
     jobs = [
-        ["-m", "fd_loader", "load", folder, "--enable-expert-parallel"] for folder in (recorded("qwen3_moe"), other)
+        [Path(sys.executable).with_name("fd-loader"), "load", folder, "--enable-expert-parallel"]
+        for folder in (recorded("qwen3_moe"), other)
     ]
     statuses, printed = launch(tmp_path, 1, *jobs)
     assert all(statuses) and [message in text for text in printed] == [True, True], printed

@@ -15,6 +15,7 @@ from fd_loader.checkpoint.hub import find_files
 from fd_loader.checkpoint.quantization import with_quantization
 from fd_loader.errors import LoaderError, listing
 from fd_loader.formats import READERS
+from fd_loader.io.memory import collector_paused
 from fd_loader.tensor.dtypes import FP8, INT8
 from fd_loader.tensor.lazy import LazyTensor, View
 
@@ -80,6 +81,7 @@ class Rank:
     tensors: Mapping[str, LazyTensor]
 
 
+@collector_paused()
 def open_checkpoint(
     path: PathLike,
     *,
@@ -139,7 +141,7 @@ def _read(found: Listing) -> dict[str, LazyTensor]:
                 other = next(file for file, names in contents.items() if twice[0] in names)
                 raise LoaderError(f"{twice[0]} is in both {other} and {path}; remove the stale file")
             contents[path] = held
-        elif held.keys() != set(expected):
+        elif len(held) != len(expected) or not all(map(held.__contains__, expected)):
             if absent := [name for name in expected if name not in held]:
                 raise LoaderError(f"the index places tensors in {path} that it lacks: {listing(absent)}")
             held = {name: held[name] for name in expected}

@@ -22,7 +22,7 @@ from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.order import in_order
 from fd_loader.tensor.pieces import slabs
-from fd_loader.tensor.pipeline import Batch, Pipeline, positive
+from fd_loader.tensor.pipeline import THREADS, Batch, Pipeline, positive
 
 SHARD_SIZE = 5 * 10**9
 _IN_FLIGHT = 128 * MiB
@@ -108,6 +108,8 @@ def write_file(
     header = safetensors.header(named, {"format": "np"})
     size = len(header) + sum(tensor.nbytes for _, tensor in named)
     buffers: dict[int, Array] = {}
+    # A few writes in flight fill a disk. Further threads would only wait, each on a buffer of its own.
+    threads = min(THREADS, len(os.sched_getaffinity(0)) + 2) if threads is None else threads
 
     def located() -> Iterator[tuple[tuple[str, int, int], LazyTensor]]:
         position = len(header)
@@ -128,7 +130,6 @@ def write_file(
             for (name, start, position), array in zip(batch.keys, batch.arrays, strict=True):
                 witness(name, position - start, array)
         writer.write(batch.keys[0][2], buffers.pop(id(batch)))
-        filler.reader.waits += 1  # so has this thread, and another could use its core meanwhile
         advance(batch.nbytes)
 
     with creating(path, header, size, filler.allocator) as writer:

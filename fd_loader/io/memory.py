@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import math
 import mmap
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,8 @@ MiB = 1 << 20
 _ALIGNMENT = 64  # what Paddle's own CPU allocator gives
 _SMALL = 64 << 10  # below this, whole pages would waste too much
 _ARENA = 64 * MiB
-_SPARE = 64 * MiB
+_MOST_SPARE = 192 * MiB
+_SPARE_WHEN_GROWING = 32 * MiB  # the rest is given back before new memory is taken, so spares never raise the peak
 
 _Region = tuple[mmap.mmap, int]
 
@@ -52,7 +55,7 @@ _Anything: Any = ctypes.c_char * (1 << 46)  # one type for every size: ctypes bu
 class Allocator:
     """Arrays that own their pages: each gives them back when it dies, whatever becomes of its neighbours."""
 
-    def __init__(self, spare: int = _SPARE) -> None:
+    def __init__(self, spare: int = _MOST_SPARE) -> None:
         self._lock = threading.RLock()  # an array can be collected, and so released, in the middle of any call
         self._arena: mmap.mmap | None = None
         self._used = 0
@@ -75,6 +78,7 @@ class Allocator:
                 region = spare.pop()
                 self._spare_bytes -= rounded
             else:
+                self._trim(max(_SPARE_WHEN_GROWING, self._spare_bytes - rounded))
                 region = self._carve(rounded)
         array = np.frombuffer(region[0], np.uint8, size, region[1])
         weakref.finalize(array, self._release, region, rounded).atexit = False
@@ -85,7 +89,7 @@ class Allocator:
         with self._lock:
             self._spare_limit = 0
             self._arena = None
-            self._drop_spare()
+            self._trim(0)
 
     def _carve(self, size: int) -> _Region:
         if size > _ARENA // 4:
@@ -101,18 +105,20 @@ class Allocator:
             region[0].madvise(mmap.MADV_DONTNEED, region[1], size)
             return
         try:
-            if self._spare_bytes + size > self._spare_limit:
-                self._drop_spare()
+            self._trim(self._spare_limit - size)
             self._spare.setdefault(size, []).append(region)
             self._spare_bytes += size
         finally:
             self._lock.release()
 
-    def _drop_spare(self) -> None:
-        spare, self._spare, self._spare_bytes = self._spare, {}, 0
-        for size, regions in spare.items():
-            for arena, offset in regions:
-                arena.madvise(mmap.MADV_DONTNEED, offset, size)
+    def _trim(self, most: int) -> None:
+        if self._spare_bytes > most:
+            for size in sorted(self._spare, reverse=True):
+                regions = self._spare[size]
+                while regions and self._spare_bytes > most:
+                    arena, offset = regions.pop()
+                    self._spare_bytes -= size
+                    arena.madvise(mmap.MADV_DONTNEED, offset, size)
 
 
 def _huge_pages(size: int) -> mmap.mmap:
@@ -120,3 +126,15 @@ def _huge_pages(size: int) -> mmap.mmap:
     with contextlib.suppress(OSError):  # a kernel built without them
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Headers and plans are a million small objects and no garbage. Collecting among them takes a third of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

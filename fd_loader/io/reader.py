@@ -28,7 +28,6 @@ Observer = Callable[[File, int, Array], None]
 _DIRECT_FROM = 128 << 10
 _FAST_STORAGE = 2.5e9  # bytes a second; about what buffered reads keep up with
 _GRACE = 0.02  # seconds of waiting that are not yet held against the storage
-_SLOW_REQUEST = 0.0005  # seconds beyond the time that the request's bytes take on fast storage
 
 
 class _Handle:
@@ -83,8 +82,6 @@ class Reader:
     """Reads for one load, from any number of threads."""
 
     def __init__(self, observer: Observer | None = None) -> None:
-        self.waits = 0
-        """How many requests waited for storage. While this grows, more of them in flight would help."""
         self._observer = observer
         self._lock = threading.Lock()
         self._recent: dict[File, _Handle] = {}
@@ -99,13 +96,10 @@ class Reader:
         try:
             handle = self._recent.get(file) or self._open(file)
             cold = size >= _DIRECT_FROM and not handle.residency.holds(offset + size // 2)
-            began = time.perf_counter()
             if not (cold and self._storage.fast and self._read_direct(handle, offset, out)):
                 _read_buffered(handle, file, offset, out)
         except OSError as error:
             raise LoaderError(f"cannot read {file.path} at byte {offset}: {error.strerror or error}") from error
-        if cold or time.perf_counter() - began > _SLOW_REQUEST + size / _FAST_STORAGE:
-            self.waits += 1
         if self._observer:
             self._observer(file, offset, out)
 

@@ -12,7 +12,9 @@ from pathlib import Path
 
 from fd_loader.errors import LoaderError, WriteError, os_errors
 from fd_loader.io.libc import PAGE, reserve
-from fd_loader.io.memory import Allocator, Array
+from fd_loader.io.memory import Allocator, Array, MiB
+
+_BUFFER_STEP = 4 * MiB  # buffers of few sizes are reused more often
 
 
 class Writer:
@@ -29,7 +31,7 @@ class Writer:
 
     def buffer(self, offset: int, size: int) -> Array:
         """Memory for the range at `offset`, placed within its page as the range is in the file's."""
-        return self._allocator.pages(size + PAGE)[offset % PAGE :][:size]
+        return self._allocator.pages(size + -size % _BUFFER_STEP + PAGE)[offset % PAGE :][:size]
 
     def write(self, offset: int, data: Array) -> None:
         """Write bytes that are held in memory from `buffer`."""

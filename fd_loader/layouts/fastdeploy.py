@@ -14,7 +14,7 @@ import numpy as np
 
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError, listing
-from fd_loader.io.memory import Array
+from fd_loader.io.memory import Array, collector_paused
 from fd_loader.planning.share import Share
 from fd_loader.quantize.lazy import for_machete, machete_group, quantized
 from fd_loader.quantize.recipe import Recipe
@@ -63,6 +63,7 @@ def share_for(checkpoint: Checkpoint, placement: Placement, recipe: Recipe) -> S
     return share
 
 
+@collector_paused()
 def tensors(share: Share, recipe: Recipe) -> dict[str, LazyTensor]:
     family = share.survey.family or ""
     if share.survey.no_rules or family not in _QUIRKS:

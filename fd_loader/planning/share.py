@@ -8,6 +8,7 @@ from functools import cached_property
 
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.errors import LoaderError, listing
+from fd_loader.io.memory import collector_paused
 from fd_loader.planning.cutter import Cutter, distinct
 from fd_loader.planning.experts import Experts, is_stack
 from fd_loader.planning.kv_scales import check_heads, check_scales, is_scale, scales_from_file
@@ -28,6 +29,7 @@ _MOST_TP = 128  # for suggestions only
 class Share:
     """`selected` holds the rank's weights as stored, and `weights` holds them cut."""
 
+    @collector_paused()
     def __init__(
         self, checkpoint: Checkpoint, placement: Placement, *, pad_vocab: bool = False, whole_experts: bool = False
     ) -> None:
@@ -38,7 +40,7 @@ class Share:
         self._pad_vocab = pad_vocab
         rank = checkpoint.rank(placement.tp_size, placement.tp_rank)
         self.file_scales = scales_from_file(self.config, rank.folder, checkpoint.folder)
-        self.survey = Survey({**rank.tensors, **self.file_scales}, self.config)
+        self.survey = Survey({**rank.tensors, **self.file_scales} if self.file_scales else rank.tensors, self.config)
         section = self._section()
         self.experts = Experts(self.survey, section, placement)
         self._selection = Selection(self.survey, section, placement)

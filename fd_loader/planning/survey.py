@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import accumulate
 
 from fd_loader.checkpoint.config import Config, MissingKeyError
@@ -93,13 +93,12 @@ class Survey:
         return {weight.name: weight for weight in found}
 
     def _sort(self) -> None:
-        banks: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        banks: defaultdict[str, list[str]] = defaultdict(list)
         others = []
         for name in self.tensors:  # the one loop over every rank's tensors: no regular expressions here
             head, _, rest = name.partition(".experts.")
-            number, _, tail = rest.partition(".")
-            if tail and number.isdecimal():
-                banks[head][number].append(tail)
+            if rest and _expert_of(rest):
+                banks[head].append(rest)
             else:
                 others.append(name)
 
@@ -107,9 +106,10 @@ class Survey:
         embeddings = [name for name in others if name.endswith("embed_tokens.weight") and not _LAYER.match(name)]
         self.root = embeddings[0].removesuffix("embed_tokens.weight") if embeddings else None
 
-        for head, members in banks.items():
+        members = cache(_members)  # most layers have the same
+        for head, rests in banks.items():
             section, layer, key = self._place(f"{head}.experts.")
-            section.banks.append(Bank(f"{head}.experts.", key, layer, {int(n): tails for n, tails in members.items()}))
+            section.banks.append(Bank(f"{head}.experts.", key, layer, members(tuple(rests))))
         found: dict[str, Weight] = {}
         for name in others:
             section, layer, rest = self._place(name)
@@ -156,6 +156,20 @@ class Survey:
 
 _Parsed = tuple[str, Module | None, str, str]
 """The key, the module, the part, and the end of the name that spells the part."""
+
+
+@lru_cache(maxsize=1 << 14)
+def _expert_of(rest: str) -> tuple[int, str] | None:
+    """`3.up_proj.weight` as the expert's number and what follows it."""
+    number, _, tail = rest.partition(".")
+    return (int(number), tail) if tail and number.isdecimal() and len(number) < 10 else None
+
+
+def _members(rests: tuple[str, ...]) -> dict[int, list[str]]:
+    members: dict[int, list[str]] = {}
+    for number, tail in filter(None, map(_expert_of, rests)):
+        members.setdefault(number, []).append(tail)
+    return members
 
 
 def _parse(name: str, modules: Modules) -> _Parsed:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -64,12 +65,29 @@ def batched(items: Iterable[tuple[K, LazyTensor]], size: int = PIECE) -> Iterato
         yield batch
 
 
+class _Cores:
+    """Threads beyond the cores help while those wait for storage, and otherwise only evict each other's data."""
+
+    def __init__(self) -> None:
+        self.count = len(os.sched_getaffinity(0))
+        self._idle = False
+        self._clock, self._used = time.perf_counter(), time.process_time()
+
+    def idle(self) -> bool:
+        """Whether this process has lately left a good part of them unused."""
+        if (elapsed := time.perf_counter() - self._clock) > 0.002:
+            used = time.process_time() - self._used
+            self._idle = used < 0.7 * self.count * elapsed
+            self._clock, self._used = self._clock + elapsed, self._used + used
+        return self._idle
+
+
 class Pipeline(Generic[K]):
     """One pass over `items`. Call `run`, or iterate over `in_order`.
 
     `allocate` gives a batch's destinations (new arrays by default) and is called in order, once the budget admits
     the batch. `finish` is called by the thread that filled its last piece, while that is still in the CPU's cache.
-    There are at first only as many threads as cores; one more starts whenever a read has waited for storage.
+    There are at first only as many threads as cores; more start while the cores idle, waiting for storage.
     """
 
     def __init__(
@@ -84,7 +102,7 @@ class Pipeline(Generic[K]):
     ) -> None:
         self._most_threads = positive("threads", threads, THREADS)
         self._limit = positive("memory_limit", memory_limit, MEMORY_LIMIT)
-        self._cores = len(os.sched_getaffinity(0))
+        self._cores = _Cores()
         self._filler = filler
         self._allocate = allocate or (lambda batch: [filler.empty_like(tensor) for tensor in batch.tensors])
         self._finish = finish
@@ -223,7 +241,7 @@ class Pipeline(Generic[K]):
     def _recruit(self) -> None:
         if self._idle:
             self._room.notify()
-        elif self._workers < self._most_threads and self._workers < self._cores + self._filler.reader.waits:
+        elif self._workers < self._most_threads and (self._workers < self._cores.count or self._cores.idle()):
             self._start_thread()
 
     def _start_thread(self) -> None:
