@@ -1,0 +1,110 @@
+"""Other loaders and the raw limit, each filling allocated Paddle tensors by name with its best settings."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+import safetensors.paddle
+
+import fd_loader as fd
+from fd_loader.runtime.paddle_tensors import from_numpy, host_memory
+from fd_loader.tensor.dtypes import BFLOAT16
+from fd_loader.tensor.lazy import file_views
+
+Targets = Mapping[str, Any]
+CORES = len(os.sched_getaffinity(0))
+_PAGE, _REQUEST = 4096, 4 << 20
+
+
+def allocate(tensors: Mapping[str, fd.LazyTensor]) -> dict[str, Any]:
+    """Destinations whose memory has been touched, as a built model's has."""
+    return {name: paddle.zeros(tensor.shape, tensor.dtype.name) for name, tensor in tensors.items()}
+
+
+def sequential(files: Iterable[Path], targets: Targets) -> None:
+    """FastDeploy's default: map each file, and touch only the tensors that the rank keeps."""
+    for path in files:
+        with safetensors.safe_open(path, framework="paddle", device="cpu") as opened:
+            for name in opened.keys():  # noqa: SIM118
+                if name in targets:
+                    targets[name].copy_(opened.get_tensor(name), True)
+
+
+def threaded(files: Iterable[Path], targets: Targets) -> None:
+    """FastDeploy's `enable_multithread_load`."""
+    with ThreadPoolExecutor(8) as pool:
+        for loading in as_completed([pool.submit(safetensors.paddle.load_file, path) for path in files]):
+            for name, tensor in loading.result().items():
+                if name in targets:
+                    targets[name].copy_(tensor, True)
+
+
+def fast_safetensors(files: Sequence[Path], targets: Targets) -> None:
+    from fastsafetensors import SafeTensorsFileLoader
+
+    for path in files:  # one at a time, so that its buffer is reused
+        loader = SafeTensorsFileLoader(None, "cpu", nogds=True)
+        loader.set_tensor_filter(targets.__contains__)
+        loader.add_filenames({0: [str(path)]})
+        buffer = loader.copy_files_to_device()
+        for name in loader.get_keys():
+            if name in targets:
+                _copy_from_torch(targets[name], buffer.get_tensor(name))
+        buffer.close()
+        loader.close()
+
+
+def run_ai(files: Sequence[Path], targets: Targets) -> None:
+    from runai_model_streamer import SafetensorsStreamer
+
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_files(list(map(str, files)), tensor_names=list(targets), owned=False)
+        for name, tensor in streamer.get_tensors():
+            _copy_from_torch(targets[name], tensor)
+
+
+def _copy_from_torch(target: Any, tensor: Any) -> None:
+    import torch
+
+    target.copy_(from_numpy(tensor.view(torch.int16).numpy().view(BFLOAT16)), True)
+
+
+def raw_reads(tensors: Mapping[str, fd.LazyTensor], direct: bool, memory: Any) -> Callable[[], None]:
+    """The limit: the same bytes as whole pages, straight into a Paddle tensor, with nothing to work out.
+
+    Plain `preadv` on every core, or with `direct` 16 requests in flight past the page cache.
+    """
+    runs: list[list[Any]] = []
+    for path, start, stop in sorted((f.path, v.offset, v.offset + v.nbytes) for f, v in file_views(tensors.values())):
+        if runs and runs[-1][0] == path and start <= runs[-1][2]:
+            runs[-1][2] = stop
+        else:
+            runs.append([path, start - start % _PAGE, stop])
+    space = host_memory(memory).view(np.uint8)
+    used, requests = -space.ctypes.data % _PAGE, []
+    for path, start, stop in runs:
+        for offset in range(start, stop, _REQUEST):
+            size = min(_REQUEST, stop - offset + (offset - stop) % _PAGE)
+            requests.append((path, offset, [space[used : used + size].data]))
+            used += size
+
+    def read() -> None:
+        descriptors = {path: os.open(path, os.O_RDONLY | os.O_DIRECT * direct) for path in {run[0] for run in runs}}
+        pending = iter(requests)
+
+        def work(_: int) -> None:
+            for path, offset, buffers in pending:
+                os.preadv(descriptors[path], buffers, offset)
+
+        with ThreadPoolExecutor(threads := 16 if direct else CORES) as pool:
+            list(pool.map(work, range(threads)))
+        for descriptor in descriptors.values():
+            os.close(descriptor)
+
+    return read

@@ -1,0 +1,123 @@
+"""FastDeploy's own `load_model` on a CPU, with the plugin and without. Needs FastDeploy's source on PYTHONPATH."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from benchmarks import models
+from benchmarks.harness import OURS, Result, Workspace, evict, race, warm
+
+STOCK = "stock"
+
+
+def results(workspace: Workspace) -> Iterator[Result]:
+    if not find_spec("fastdeploy"):
+        yield Result("FastDeploy's load_model", note="not run: FastDeploy is not importable")
+        return
+    sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
+    import cpu_host
+
+    os.environ["FD_PLUGINS"] = ""
+    cpu_host.install()
+    logging.disable(logging.WARNING)
+    loaders = _loaders(cpu_host)
+
+    layouts = {"EP 8": {"dp": 8, "ep": True, "rank": 3}, "TP 4": {"tp": 4, "rank": 1}, "one rank": {}}
+    for form, folder in (("PyTorch", models.qwen3_moe(workspace)), ("Paddle", models.ernie_moe(workspace))):
+        files = models.shard_files(folder)
+        for layout, options in layouts.items():
+            config = cpu_host.make_config(folder, **options)
+            contenders = {name: partial(load, config) for name, load in loaders.items()}
+            for state, before in (("cold", evict), ("warm", warm)):
+                target = 2 if state == "cold" and options else 1
+                job = f"load_model, {layout}, {form} format, {state}"
+                yield race(workspace, job, 0, contenders, {STOCK: target}, partial(before, files))
+    yield from _hits(workspace, folder, cpu_host, loaders)
+    yield from _module(workspace, folder, cpu_host)
+
+
+def _loaders(cpu_host: Any) -> dict[str, Callable[[Any], object]]:
+    from fastdeploy import config  # noqa: F401
+    from fastdeploy.model_executor.model_loader import default_loader_v1 as module
+
+    from fd_loader.server import register
+
+    loader = module.DefaultModelLoaderV1
+    methods, verdict = (
+        {"load_model": loader.load_model, "load_weights": loader.load_weights},
+        module.is_weight_cache_enabled,
+    )
+    register()
+
+    def ours(config: Any) -> object:
+        with contextlib.redirect_stdout(io.StringIO()):
+            return cpu_host.load_model(config)
+
+    def stock(config: Any) -> object:
+        with mock.patch.multiple(loader, **methods), mock.patch.object(module, "is_weight_cache_enabled", verdict):
+            return cpu_host.load_model(config)
+
+    return {OURS: ours, STOCK: stock}
+
+
+def _hits(workspace: Workspace, folder: Path, cpu_host: Any, loaders: dict[str, Any]) -> Iterator[Result]:
+    """The stock cache is sound only for Paddle's format without EP. Its file is saved from our hit, to spare a miss."""
+    import paddle
+    from fastdeploy.model_executor.load_weight_utils import is_weight_cache_enabled
+
+    import fd_loader as fd
+
+    with mock.patch.dict(os.environ, FD_ENABLE_MODEL_LOAD_CACHE="1"):
+        config = cpu_host.make_config(folder, quantization="wint8", tp=2)
+        fd.cached(folder, fd.Placement(tp_size=2), quantization="wint8", arch=80, progress=False)
+        paddle.save(
+            dict(loaders[OURS](config).state_dict()), f"{is_weight_cache_enabled(config)[1]}/rank0/cache.pdparams"
+        )
+        files = [path for path in (folder / ".cache").rglob("*") if path.is_file()]
+        contenders = {name: partial(load, config) for name, load in loaders.items()}
+        for state, before in (("cold", evict), ("warm", warm)):
+            job = f"load_model, cache hit, {state}"
+            yield race(workspace, job, 0, contenders, {STOCK: 5}, partial(before, files))
+    shutil.rmtree(folder / ".cache")
+
+
+def _module(workspace: Workspace, folder: Path, cpu_host: Any) -> Iterator[Result]:
+    """`load_weight_utils`. Each tensor is copied once, since an untouched mapping has loaded nothing."""
+    import paddle
+    from fastdeploy.model_executor import load_weight_utils as theirs
+    from fastdeploy.model_executor.models.ernie4_5_moe import Ernie4_5_MoePretrainedModel as Pretrained
+
+    from fd_loader import load_weight_utils as ours
+
+    files, ep = models.shard_files(folder), cpu_host.make_config(folder, dp=8, ep=True, rank=3)
+    names, sinks = list(map(str, files)), {}
+
+    def consume(pairs: Any) -> None:
+        for _, tensor in pairs:
+            key = tuple(tensor.shape)
+            (sinks[key] if key in sinks else sinks.setdefault(key, paddle.zeros_like(tensor))).copy_(tensor, True)
+
+    experts = [f"ernie.layers.0.mlp.experts.{n}.up_gate_proj.weight" for n in range(32)]
+    calls = {
+        "get_weight_iterator": lambda m: consume(m.get_weight_iterator(str(folder))),
+        "multi_thread_safetensors_weights_iterator": lambda m: consume(
+            m.multi_thread_safetensors_weights_iterator(names, 8)
+        ),
+        "load_ep_checkpoint": lambda m: m.load_ep_checkpoint(Pretrained, str(folder), ep, return_numpy=True),
+        "load_reordered_experts": lambda m: [m.load_reordered_experts(str(folder), name) for name in experts],
+    }
+    for name, call in calls.items():
+        contenders = {OURS: partial(call, ours), STOCK: partial(call, theirs)}
+        for state, before in (("cold", evict), ("warm", warm)):
+            yield race(workspace, f"{name}, {state}", 0, contenders, {STOCK: 1}, partial(before, files))
