@@ -127,7 +127,8 @@ def test_names_swapped_in_a_header_are_a_miss(folder):
     path.write_bytes(
         data.replace(b"s.7.up_", b"s.X.up_").replace(b"s.6.up_", b"s.7.up_").replace(b"s.X.up_", b"s.6.up_")
     )
-    assert not (tensors := cached(folder)).hit
+    tensors = cached(folder)
+    assert not tensors.hit
     assert_same(loaded(tensors), planned(folder))
 
 
@@ -285,7 +286,7 @@ import os, signal, sys
 from fd_loader.cli import main
 name, survived = sys.argv[1], int(sys.argv[2])
 real, calls = getattr(os, name), iter(range(survived))
-setattr(os, name, lambda *a, **k: real(*a, **k) if next(calls, None) is not None else os.kill(os.getpid(), signal.SIGKILL))
+setattr(os, name, lambda *a: real(*a) if next(calls, None) is not None else os.kill(os.getpid(), signal.SIGKILL))
 main(sys.argv[3:])
 """
 

@@ -47,7 +47,8 @@ def test_every_iterator_gives_the_tensors_in_natural_order(tmp_path):
         utils.safetensors_weights_iterator_ordered(homes),
         utils.pdparams_weight_iterator([str(tmp_path / "state.pdparams")]),
     ):
-        assert list(got := arrays(pairs)) == NATURAL
+        got = arrays(pairs)
+        assert list(got) == NATURAL
         assert_same(got, TENSORS)
     assert sorted(TENSORS, key=utils.natural_key) == NATURAL
     assert utils.layers_are_grouped(TENSORS) and not utils.layers_are_grouped([*TENSORS, "layers.10.c"])

@@ -44,8 +44,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--folder", type=Path, help="where to keep the generated models, on the disk to measure")
-    parser.add_argument("--layers", type=int, default=4, help="the models' size, at 1.25 GB a layer")
+    parser.add_argument("--layers", type=int, default=3, help="the models' size, at 1.25 GB a layer")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument(
+        "--throttle", type=Path, metavar="FILE", help="a cgroup's process list, to stand in for slow storage"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
@@ -54,7 +57,9 @@ def main() -> None:
     print("| Job | fd_loader | Others, and our speed over theirs |\n| --- | --- | --- |", flush=True)
     results = {}
     with tempfile.TemporaryDirectory(prefix=".benchmark-", dir=".") as scratch:  # /tmp is often memory, not a disk
-        workspace = Workspace((options.folder or Path(scratch)).absolute(), options.layers, options.repeats)
+        workspace = Workspace(
+            (options.folder or Path(scratch)).absolute(), options.layers, options.repeats, options.throttle
+        )
         for name in options.suites or SUITES:
             # A process for each: PaddleFormers and FastDeploy patch the libraries that other suites time.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

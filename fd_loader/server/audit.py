@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fd_loader.errors import LoaderError, listing
+from fd_loader.runtime.paddle_tensors import materialize
 from fd_loader.server.experts import is_moe, live_range
 
 _FUSED = ({"q", "k", "v"}, {"gate", "up"}, {"q_a", "kv_a"})
@@ -17,14 +18,18 @@ _Pieces = defaultdict[int | None, set[str | None]]
 
 
 @contextmanager
-def auditing(model: Any) -> Iterator[None]:
-    """Watch each parameter's `weight_loader` during the block, and raise at its end unless all are complete."""
+def auditing(model: Any, *, skip_initializers: bool) -> Iterator[None]:
+    """Watch each parameter's `weight_loader` during the block, and raise at its end unless all are complete.
+
+    Loaders initialize a parameter before they fill it, the embedding with random numbers. For a model that is known
+    to overwrite all of it, `skip_initializers` gives it bare memory instead.
+    """
     watched = []
     for prefix, layer in model.named_sublayers():
         for name, parameter in layer.named_parameters(prefix, include_sublayers=False):
             if loader := getattr(parameter, "weight_loader", None):
                 pieces: _Pieces = defaultdict(set)
-                parameter.weight_loader = _watching(loader, pieces)
+                parameter.weight_loader = _watching(name, loader, pieces, skip_initializers)
                 watched.append((name, layer, parameter, loader, pieces))
     try:
         yield
@@ -42,12 +47,14 @@ def auditing(model: Any) -> Iterator[None]:
         raise LoaderError(f"the checkpoint leaves {len(problems)} parameter(s) incomplete: {named}")
 
 
-def _watching(loader: Callable[..., Any], pieces: _Pieces) -> Callable[..., Any]:
+def _watching(name: str, loader: Callable[..., Any], pieces: _Pieces, bare: bool) -> Callable[..., Any]:
     @functools.wraps(loader)  # model classes read its signature
     def watching(parameter: Any, tensor: Any, *rest: Any, **named: Any) -> Any:
         ids = [*rest, *named.values()]
         expert = next((value for value in ids if isinstance(value, int)), None)
         pieces[expert].add(next((value for value in ids if isinstance(value, str)), None))
+        if bare:
+            materialize(name, parameter)
         return loader(parameter, tensor, *rest, **named)
 
     return watching

@@ -21,8 +21,8 @@ from fd_loader.server import live, v0
 from fd_loader.server.audit import auditing
 from fd_loader.server.caching import Verdict
 from fd_loader.server.experts import live_placement
-from fd_loader.server.feed import feed
-from fd_loader.server.settings import option, placement_of, reading_options
+from fd_loader.server.feed import PROVEN, feed
+from fd_loader.server.settings import on_cuda, option, placement_of, reading_options
 from fd_loader.tensor.lazy import LazyTensor
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,8 @@ class Start:
             self._report(self._restore(model, self.verdict.entry))
             return
         tensors, pre_sharded = feed(model, self._fd_config, self._checkpoint, placement)
-        with self.verdict.saving(model) as recorder, auditing(model):
+        overwritten = type(model).__name__ in PROVEN and on_cuda()
+        with self.verdict.saving(model) as recorder, auditing(model, skip_initializers=overwritten):
             pairs = stream(tensors, progress=_engine_bar(tensors), observer=recorder, **self._options)
             with closing(pairs), _pre_sharded(self._fd_config.load_config, pre_sharded):
                 model.load_weights(pairs)

@@ -23,6 +23,8 @@ class Workspace:
     layers: int
     """The size of the generated models: each layer is 1.25 GB."""
     repeats: int
+    throttle: Path | None = None
+    """The `cgroup.procs` of a control group whose reads are limited."""
 
 
 @dataclass

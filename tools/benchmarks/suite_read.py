@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,10 @@ _PEERS = {
 def results(workspace: Workspace) -> Iterator[Result]:
     folder = models.qwen3_moe(workspace)
     files = models.shard_files(folder)
-    yield from together(workspace, folder, files)
+    yield from _together(workspace, folder, files, None)
+    if workspace.throttle:
+        small = models.qwen3_moe(replace(workspace, layers=1))
+        yield from _together(workspace, small, models.shard_files(small), workspace.throttle)
     for job, placement in (("Whole model", fd.Placement()), ("One rank of EP 8", fd.Placement(ep_size=8, ep_rank=3))):
         yield from _one_rank(workspace, job, folder, files, placement)
     setup = f"import paddle, fd_loader as fd; tensors = fd.plan({str(folder)!r})"
@@ -67,13 +71,15 @@ def _rank(folder: Path, files: Sequence[Path], rank: int, pipe: Any) -> None:
         pipe.send(_ours(folder, placement, targets) if loader == OURS else peers.sequential(files, targets))
 
 
-def together(workspace: Workspace, folder: Path, files: Sequence[Path], where: str = "") -> Iterator[Result]:
+def _together(workspace: Workspace, folder: Path, files: Sequence[Path], throttle: Path | None) -> Iterator[Result]:
     """Direct reads leave nothing in the page cache, which other ranks and a second start would have found there."""
     context, pipes = multiprocessing.get_context("fork"), []
     for rank in range(8):
         ours, theirs = context.Pipe()
-        context.Process(target=_rank, args=(folder, files, rank, theirs)).start()
+        (process := context.Process(target=_rank, args=(folder, files, rank, theirs))).start()
         ours.recv()
+        if throttle:
+            throttle.write_text(str(process.pid))
         pipes.append(ours)
 
     def run(loader: str, ranks: int, times: int) -> None:
@@ -86,7 +92,14 @@ def together(workspace: Workspace, folder: Path, files: Sequence[Path], where: s
     try:
         for job, ranks, times in (("One rank of EP 8, cold and then again", 1, 2), ("Eight ranks at once, cold", 8, 1)):
             contenders = {loader: partial(run, loader, ranks, times) for loader in (OURS, "safetensors")}
-            yield race(workspace, job + where, 0, contenders, {"safetensors": 1}, partial(evict, files))
+            yield race(
+                workspace,
+                job + ", slow storage" * bool(throttle),
+                0,
+                contenders,
+                {"safetensors": 1},
+                partial(evict, files),
+            )
     finally:
         for pipe in pipes:
             pipe.send(None)

@@ -9,6 +9,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,22 +34,24 @@ def results(workspace: Workspace) -> Iterator[Result]:
     logging.disable(logging.WARNING)
     loaders = _loaders(cpu_host)
 
-    layouts = {"EP 8": {"dp": 8, "ep": True, "rank": 3}, "TP 4": {"tp": 4, "rank": 1}, "one rank": {}}
+    layouts = {"EP 8": {"dp": 8, "ep": True, "rank": 3}, "TP 4": {"tp": 4, "rank": 1}}
+    workspace = replace(workspace, layers=min(workspace.layers, 2))  # FastDeploy's layers are slow on a CPU
     for form, folder in (("PyTorch", models.qwen3_moe(workspace)), ("Paddle", models.ernie_moe(workspace))):
         files = models.shard_files(folder)
         for layout, options in layouts.items():
             config = cpu_host.make_config(folder, **options)
             contenders = {name: partial(load, config) for name, load in loaders.items()}
-            for state, before in (("cold", evict), ("warm", warm)):
-                target = 2 if state == "cold" and options else 1
-                job = f"load_model, {layout}, {form} format, {state}"
-                yield race(workspace, job, 0, contenders, {STOCK: target}, partial(before, files))
+            job = f"load_model, {layout}, {form} format"
+            if form == "Paddle":
+                yield race(workspace, f"{job}, warm", 0, contenders, {STOCK: 1}, partial(warm, files))
+            contenders["FastDeploy's layers alone"] = partial(_from_memory, contenders[OURS], [])
+            yield race(workspace, f"{job}, cold", 0, contenders, {STOCK: 2}, partial(evict, files))
     yield from _hits(workspace, folder, cpu_host, loaders)
     yield from _module(workspace, folder, cpu_host)
 
 
 def _loaders(cpu_host: Any) -> dict[str, Callable[[Any], object]]:
-    from fastdeploy import config  # noqa: F401
+    import fastdeploy.config  # noqa: F401  (the loaders cannot be the first to import it)
     from fastdeploy.model_executor.model_loader import default_loader_v1 as module
 
     from fd_loader.server import register
@@ -69,6 +72,18 @@ def _loaders(cpu_host: Any) -> dict[str, Callable[[Any], object]]:
             return cpu_host.load_model(config)
 
     return {OURS: ours, STOCK: stock}
+
+
+def _from_memory(load: Callable[[], object], kept: list[Any]) -> object:
+    """The limit for any reader: after the first run, the layers are handed tensors that are in memory already."""
+    import fd_loader as fd
+
+    def stream(tensors: Any, **options: Any) -> Iterator[Any]:
+        kept[:] = kept or fd.load(tensors, progress=False).items()
+        yield from kept
+
+    with mock.patch("fd_loader.server.start.stream", stream):
+        return load()
 
 
 def _hits(workspace: Workspace, folder: Path, cpu_host: Any, loaders: dict[str, Any]) -> Iterator[Result]:
