@@ -27,7 +27,7 @@ Observer = Callable[[File, int, Array], None]
 
 _DIRECT_FROM = 128 << 10
 _FAST_STORAGE = 2.5e9  # bytes a second; about what buffered reads keep up with
-_GRACE = 0.02  # seconds of waiting that are not yet held against the storage
+_GRACE = 0.04  # seconds of waiting that are not yet held against the storage
 
 
 class _Handle:
@@ -72,7 +72,8 @@ class _Speedometer:
     def _account(self, change: int, earned: float) -> None:
         with self._lock:
             now = time.perf_counter()
-            self._credit += earned - (now - self._since if self._in_flight else 0.0)
+            # Credit is not saved up, so that storage which allows bursts is found out at its first stall.
+            self._credit = min(_GRACE, self._credit + earned - (now - self._since if self._in_flight else 0.0))
             self._since = now
             self._in_flight += change
             self.fast = self._credit > 0

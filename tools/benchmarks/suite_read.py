@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,8 +28,7 @@ def results(workspace: Workspace) -> Iterator[Result]:
     files = models.shard_files(folder)
     yield from _together(workspace, folder, files, None)
     if workspace.throttle:
-        small = models.qwen3_moe(replace(workspace, layers=1))
-        yield from _together(workspace, small, models.shard_files(small), workspace.throttle)
+        yield from _together(workspace, folder, files, workspace.throttle)
     for job, placement in (("Whole model", fd.Placement()), ("One rank of EP 8", fd.Placement(ep_size=8, ep_rank=3))):
         yield from _one_rank(workspace, job, folder, files, placement)
     setup = f"import paddle, fd_loader as fd; tensors = fd.plan({str(folder)!r})"
