@@ -1,0 +1,39 @@
+"""Draw the README's chart from the benchmark's JSON: python tools/chart.py RESULTS.json > docs/speed.svg"""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from pathlib import Path
+
+HEADLINES = [
+    ("Whole model, warm", "safetensors threaded"),
+    ("Whole model, cold", "safetensors threaded"),
+    ("Whole model, cold", "fastsafetensors"),
+    ("Whole model, cold", "Run:ai"),
+    ("One rank of EP 8, cold", "safetensors"),
+    ("One rank of TP 4 as a dict, Paddle format, warm", "PaddleFormers"),
+    ("Build a wint8 cache, synced, PyTorch format", "Paddle"),
+    ("Cache hit, verified, warm", "paddle.load + copy_"),
+]
+_LEFT, _WIDTH, _ROW = 440, 300, 26
+
+
+def main(path: str) -> None:
+    seconds = {row["job"]: row["seconds"] for rows in json.loads(Path(path).read_text()).values() for row in rows}
+    ratios = [seconds[job][peer] / seconds[job]["fd_loader"] for job, peer in HEADLINES]
+    scale, height = _WIDTH / math.ceil(max(ratios)), _ROW * (len(ratios) + 2)
+    print(f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{height}" style="font:13px sans-serif">')
+    print('<rect width="100%" height="100%" fill="white"/>')
+    print(f'<text x="{_LEFT}" y="18" font-weight="bold">Our speed over the peer\'s</text>')
+    for number, ((job, peer), ratio) in enumerate(zip(HEADLINES, ratios, strict=True), 1):
+        y = _ROW * number + 20
+        print(f'<text x="{_LEFT - 8}" y="{y}" text-anchor="end">{job} <tspan fill="#666">/ {peer}</tspan></text>')
+        print(f'<rect x="{_LEFT}" y="{y - 14}" width="{ratio * scale:.0f}" height="18" fill="#2b6cb0"/>')
+        print(f'<text x="{_LEFT + ratio * scale + 6:.0f}" y="{y}">{ratio:.1f}x</text>')
+    print("</svg>")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
