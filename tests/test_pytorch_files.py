@@ -4,12 +4,14 @@ import datetime
 import json
 import sys
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from packed import arrays
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import fd_loader as fd
@@ -136,6 +138,22 @@ def test_pdparams_in_rank_folders(tmp_path, capsys):
     assert convert(capsys, tmp_path / "in", tmp_path / "out", "--dtype", "bfloat16") == {HEAD: EMBEDDING}
     written = load_file(tmp_path / "out/rank1/model.safetensors")
     torch.testing.assert_close(written, {EMBEDDING: torch.tensor(table + 1).bfloat16()})
+
+
+@pytest.mark.parametrize(
+    ("name", "save"), [("model.bin", torch.save), ("model.safetensors", partial(save_file, metadata={"format": "pt"}))]
+)
+def test_a_cast_model_says_what_it_is_and_keeps_its_draft_block(tmp_path, capsys, name, save):
+    state = {"w": torch.ones(2), "rotary_emb.inv_freq": torch.rand(2)}
+    for folder in (tmp_path / "in", tmp_path / "in/mtp"):
+        folder.mkdir()
+        save(state, folder / name)
+        (folder / "config.json").write_text(json.dumps({"torch_dtype": "float32", "limit": float("inf")}))
+    convert(capsys, tmp_path / "in", tmp_path / "out", "--dtype", "bfloat16")
+    for folder in (tmp_path / "out", tmp_path / "out/mtp"):
+        assert json.loads((folder / "config.json").read_text()) == {"torch_dtype": "bfloat16", "limit": float("inf")}
+        assert safe_open(folder / "model.safetensors", "pt").metadata() == {"format": "pt"}
+        torch.testing.assert_close(load_file(folder / "model.safetensors"), state | {"w": state["w"].bfloat16()})
 
 
 def test_parallel_flags_need_the_trtllm_layout(tmp_path, capsys, state):

@@ -6,6 +6,7 @@ import filecmp
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -45,20 +46,25 @@ def save(
 
     The directory may exist and hold other files, but no weights.
     """
-    folder, named = Path(directory), in_order(tensors)
+    named = in_order(tensors)
     total = sum(tensor.nbytes for _, tensor in named)
-    check_vacant(folder, total)
-    with publishing(folder) as stage, reporting(progress, "Saving", total) as advance, Filler() as filler:
+    with staging(Path(directory), total, "Saving", progress) as (stage, filler, advance):
         write_shards(named, stage, filler, advance, shard_size=shard_size, threads=threads)
 
 
-def check_vacant(folder: Path, size: int) -> None:
-    """Refuse, before any work, a destination that holds weights already or has no room."""
+@contextmanager
+def staging(folder: Path, size: int, label: str, progress: Progress = None) -> Iterator[tuple[Path, Filler, Advance]]:
+    """Where, and with what, to write `size` bytes of weights that appear in `folder` once the block succeeds.
+
+    A destination that holds weights already, or has no room, is refused before any work.
+    """
     with os_errors("write", folder):
         names = os.listdir(folder) if folder.exists() else []
         if taken := weight_files(names) + [name for name in names if name[:4] == "rank" and name[4:].isdecimal()]:
             raise LoaderError(f"{folder} holds weights already ({listing(taken, 3)}); choose another folder")
         check_space(folder, size)
+    with publishing(folder) as stage, reporting(progress, label, size) as advance, Filler() as filler:
+        yield stage, filler, advance
 
 
 def copy_companions(source: Path, stage: Path, destination: Path) -> None:
@@ -81,12 +87,13 @@ def write_shards(
     shard_size: int | None = None,
     threads: int | None = None,
     witness: Witness | None = None,
+    stamp: str = "np",
 ) -> None:
     shards = _shards(named, positive("shard_size", shard_size, SHARD_SIZE))
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
-        write_file(shard, folder / name, filler, advance, threads=threads, witness=witness)
+        write_file(shard, folder / name, filler, advance, threads=threads, witness=witness, stamp=stamp)
         weight_map.update((tensor, name) for tensor, _ in shard)
     if weight_map:
         total = sum(tensor.nbytes for _, tensor in named)
@@ -101,11 +108,12 @@ def write_file(
     *,
     threads: int | None = None,
     witness: Witness | None = None,
+    stamp: str = "np",
 ) -> None:
     """One safetensors file. Each thread fills a buffer with a run of the file and writes it out."""
     # The format allows no padding. Tensors of odd sizes go last, widest type first, so that all stay aligned.
     named = sorted(named, key=lambda item: -item[1].dtype.itemsize if item[1].nbytes % 8 else -16)
-    header = safetensors.header(named, {"format": "np"})
+    header = safetensors.header(named, {"format": stamp})
     size = len(header) + sum(tensor.nbytes for _, tensor in named)
     buffers: dict[int, Array] = {}
     # A few writes in flight fill a disk. Further threads would only wait, each on a buffer of its own.

@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 from pathlib import Path
 from typing import Any
 
-from fd_loader.checkpoint.reading import Checkpoint
+from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.checkpoint.ties import tied_duplicates
-from fd_loader.checkpoint.writing import check_vacant, copy_companions, write_file, write_shards
+from fd_loader.checkpoint.writing import copy_companions, staging, write_file, write_shards
 from fd_loader.cli.options import Commands, add_command, checkpoint_of, count
 from fd_loader.cli.output import print_json, print_table, printable, size
+from fd_loader.cli.signals import unwinding_on_signals
 from fd_loader.errors import LoaderError
-from fd_loader.formats.jsonfile import write_json
-from fd_loader.io.progress import reporting
-from fd_loader.io.writer import publishing
+from fd_loader.formats import safetensors
+from fd_loader.formats.jsonfile import read_object, write_json
 from fd_loader.layouts import trtllm
 from fd_loader.layouts.trtllm_config import engine_config
-from fd_loader.planning.share import Share
+from fd_loader.planning.share import DRAFT_FOLDER, Share
 from fd_loader.sharding.packing import cast
 from fd_loader.tensor.dtypes import float_dtype
-from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.order import in_order
 
-_Outputs = dict[str, dict[str, LazyTensor]]
+_Outputs = dict[Path, dict[str, LazyTensor]]
 """Tensors by the file or folder that they go to, within the output."""
 
 
@@ -42,6 +42,7 @@ def register(commands: Commands) -> None:
     group.add_argument("--embedding-axis", type=int, choices=[0, 1], help="cut the embedding by vocabulary or width")
 
 
+@unwinding_on_signals()
 def run(options: argparse.Namespace) -> None:
     checkpoint = checkpoint_of(options)
     dropped: dict[str, str] = {}
@@ -50,7 +51,7 @@ def run(options: argparse.Namespace) -> None:
     else:
         outputs, dropped = _as_safetensors(checkpoint, options)
     reports: list[dict[str, Any]] = [
-        {"path": str(options.output / name), "tensors": len(tensors), "bytes": _total({name: tensors})}
+        {"path": str(options.output / name), "tensors": len(tensors), "bytes": _total(tensors)}
         for name, tensors in outputs.items()
     ]
     if options.json:
@@ -66,26 +67,50 @@ def _as_safetensors(checkpoint: Checkpoint, options: argparse.Namespace) -> tupl
     if max(sizes) > 1 or options.enable_expert_parallel or options.embedding_axis is not None:
         raise LoaderError("the parallel flags are for --layout trtllm; `fd-loader shard` writes rank folders")
     dtype = None if options.dtype is None else float_dtype(options.dtype)
-    in_ranks = checkpoint.cut_ahead
+    models = {Path(): checkpoint}
+    if (checkpoint.folder / DRAFT_FOLDER).is_dir() and not os.path.isfile(options.model):
+        models[Path(DRAFT_FOLDER)] = open_checkpoint(checkpoint.folder / DRAFT_FOLDER)
+    sources = {place: model.folder for place, model in models.items()}
     outputs: _Outputs = {}
     dropped: dict[str, str] = {}
-    for number, rank in enumerate(checkpoint.ranks):
-        dropped |= (duplicates := tied_duplicates(rank.tensors, checkpoint.config))
-        outputs[f"rank{number}" if in_ranks else ""] = {
-            name: cast(name.rpartition(".")[2], tensor, dtype)
-            for name, tensor in rank.tensors.items()
-            if name not in duplicates
-        }
-    total = _total(outputs)
-    check_vacant(options.output, total)
-    with publishing(options.output) as stage, reporting(None, "Converting", total) as advance, Filler() as filler:
-        copy_companions(checkpoint.folder, stage, options.output)
-        for rank, (name, tensors) in zip(checkpoint.ranks, outputs.items(), strict=True):
-            (stage / name).mkdir(exist_ok=True)
-            if rank.folder != checkpoint.folder:
-                copy_companions(rank.folder, stage / name, options.output / name)
-            write_shards(in_order(tensors), stage / name, filler, advance)
+    for place, model in models.items():
+        for number, rank in enumerate(model.ranks):
+            dropped |= (duplicates := tied_duplicates(rank.tensors, model.config))
+            folder = place / f"rank{number}" if model.cut_ahead else place
+            outputs[folder] = {
+                name: cast(name.rpartition(".")[2], tensor, dtype)
+                for name, tensor in rank.tensors.items()
+                if name not in duplicates
+            }
+            if rank.folder != model.folder:
+                sources[folder] = rank.folder
+    stamp = _stamp(checkpoint.ranks[0].files[0])
+    with staging(options.output, _total(*outputs.values()), "Converting") as (stage, filler, advance):
+        for folder in outputs:
+            (stage / folder).mkdir(parents=True, exist_ok=True)
+        for folder, source in sources.items():
+            copy_companions(source, stage / folder, options.output / folder)
+            if dtype is not None and (config := stage / folder / "config.json").exists():
+                _restate_dtype(config, dtype.name)
+        for folder, tensors in outputs.items():
+            write_shards(in_order(tensors), stage / folder, filler, advance, stamp=stamp)
     return outputs, dropped
+
+
+def _stamp(source: Path) -> str:
+    """The output is for the framework that the source was for."""
+    if source.suffix in (".bin", ".gguf"):
+        return "pt"
+    return "np" if source.suffix == ".pdparams" else safetensors.stamp_of(source)
+
+
+def _restate_dtype(path: Path, dtype: str) -> None:
+    """Loaders cast weights to the type that the config names, which would undo the conversion."""
+    config = read_object(path)
+    for section in (config, *config.values()):
+        if isinstance(section, dict) and (section is config or "model_type" in section):
+            section.update({key: dtype for key in ("dtype", "torch_dtype") if section.get(key)})
+    path.write_text(json.dumps(config, indent=2) + "\n")  # unlike orjson, this keeps an Infinity
 
 
 def _for_trtllm(checkpoint: Checkpoint, options: argparse.Namespace) -> _Outputs:
@@ -96,20 +121,19 @@ def _for_trtllm(checkpoint: Checkpoint, options: argparse.Namespace) -> _Outputs
     for rank in range(tp * pp):
         share = Share(checkpoint, trtllm.placement_of(rank, tp_size=tp, pp_size=pp, ep_size=ep))
         dtype = trtllm.engine_dtype(share, dtype)
-        outputs[f"rank{rank}.safetensors"] = trtllm.tensors(share, dtype=dtype, embedding_axis=options.embedding_axis)
+        tensors = trtllm.tensors(share, dtype=dtype, embedding_axis=options.embedding_axis)
+        outputs[Path(f"rank{rank}.safetensors")] = tensors
     config = engine_config(checkpoint.config, share.placement, dtype, options.embedding_axis)
-    total = _total(outputs)
-    check_vacant(options.output, total)
     if os.path.lexists(options.output / "config.json"):
         raise LoaderError(
             f"{options.output} has a config.json already, which is not overwritten; choose another folder"
         )
-    with publishing(options.output) as stage, reporting(None, "Converting", total) as advance, Filler() as filler:
+    with staging(options.output, _total(*outputs.values()), "Converting") as (stage, filler, advance):
         write_json(stage / "config.json", config)
         for name, tensors in outputs.items():
             write_file(in_order(tensors), stage / name, filler, advance)
     return outputs
 
 
-def _total(outputs: _Outputs) -> int:
-    return sum(tensor.nbytes for tensors in outputs.values() for tensor in tensors.values())
+def _total(*outputs: dict[str, LazyTensor]) -> int:
+    return sum(tensor.nbytes for tensors in outputs for tensor in tensors.values())

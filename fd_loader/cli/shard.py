@@ -8,16 +8,14 @@ from pathlib import Path
 
 from fd_loader.checkpoint.kv_scales import find_scales
 from fd_loader.checkpoint.reading import Checkpoint
-from fd_loader.checkpoint.writing import check_vacant, copy_companions, write_shards
+from fd_loader.checkpoint.writing import copy_companions, staging, write_shards
 from fd_loader.cli.options import Commands, add_command, add_parallelism, checkpoint_of
 from fd_loader.cli.output import print_json, print_table, size
+from fd_loader.cli.signals import unwinding_on_signals
 from fd_loader.errors import LoaderError
-from fd_loader.io.progress import reporting
-from fd_loader.io.writer import publishing
 from fd_loader.layouts import checkpoint as layout
 from fd_loader.planning.share import Share
 from fd_loader.sharding.placement import Placement
-from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.order import in_order
 
@@ -28,14 +26,14 @@ def register(commands: Commands) -> None:
     add_parallelism(parser, ranks=False)
 
 
+@unwinding_on_signals()
 def run(options: argparse.Namespace) -> None:
     checkpoint = checkpoint_of(options)
     if len(checkpoint.ranks) > 1:
         raise LoaderError(f"{checkpoint.folder} is cut into {len(checkpoint.ranks)} ranks already")
     ranks = [_rank_tensors(checkpoint, options, rank) for rank in range(options.tensor_parallel_size)]
     sizes = [sum(tensor.nbytes for tensor in tensors.values()) for tensors in ranks]
-    check_vacant(options.output, sum(sizes))
-    with publishing(options.output) as stage, reporting(None, "Sharding", sum(sizes)) as advance, Filler() as filler:
+    with staging(options.output, sum(sizes), "Sharding") as (stage, filler, advance):
         copy_companions(checkpoint.folder, stage, options.output)
         for rank, tensors in enumerate(ranks):
             (stage / f"rank{rank}").mkdir()

@@ -16,6 +16,7 @@ from fd_loader.formats.impostors import impostor
 from fd_loader.formats.shapes import MOST_TENSORS, checked_shape
 from fd_loader.io.files import File, opened
 from fd_loader.io.libc import PAGE
+from fd_loader.tensor.blocks import block_type
 from fd_loader.tensor.dtypes import BFLOAT16, FP8, DType
 from fd_loader.tensor.lazy import LazyTensor, View
 from fd_loader.tensor.sources import Shape
@@ -40,6 +41,17 @@ _TYPES["U16"] = BFLOAT16  # Paddle has no uint16, and saves bfloat16 under that 
 
 def read(path: Path) -> dict[str, View]:
     """A file's tensors, once its header is known to account for every byte of it."""
+    file, header, base, _ = _parse(path)
+    return _views(file, header, base)
+
+
+def stamp_of(path: Path) -> str:
+    """The framework that a file says it is for, such as "pt". transformers and PaddleFormers check this."""
+    return _parse(path)[3].get("format", "np")
+
+
+def _parse(path: Path) -> tuple[File, dict[str, Any], int, dict[str, str]]:
+    """The file, its header's entries, the offset of its data, and its metadata."""
     with opened(path) as (file, stream):
         start = stream.read(256)
         length = int.from_bytes(start[:8], "little")
@@ -58,7 +70,7 @@ def read(path: Path) -> dict[str, View]:
         raise LoaderError(f"{path} has a damaged header: __metadata__ must map names to strings")
     if len(header) > MOST_TENSORS:
         raise LoaderError(f"{path} has {len(header)} tensors; the limit is {MOST_TENSORS}")
-    return _views(file, header, 8 + length)
+    return file, header, 8 + length, metadata or {}
 
 
 def _bad_length(length: int, size: int) -> str:
@@ -109,6 +121,8 @@ def header(tensors: Sequence[tuple[str, LazyTensor]], metadata: Mapping[str, str
     entries: dict[str, Any] = {"__metadata__": dict(metadata)}
     end = 0
     for name, tensor in tensors:
+        if block := block_type(tensor.dtype):
+            raise LoaderError(f"safetensors cannot hold {name} in {block.name} blocks; `save` its `dequantize`d values")
         if name in entries or tensor.dtype not in _NAMES:
             raise LoaderError(f"safetensors cannot hold a tensor named {name} of type {tensor.dtype}")
         start, end = end, end + tensor.nbytes

@@ -22,7 +22,7 @@ from fd_loader.tensor.dtypes import FLOATS
 from fd_loader.tensor.lazy import concat, pad
 
 VOCABULARY_STEP = 64
-_DRAFT_FOLDER = "mtp"
+DRAFT_FOLDER = "mtp"
 _MOST_TP = 128  # for suggestions only
 
 
@@ -70,7 +70,7 @@ class Share:
 
     @property
     def has_draft(self) -> bool:
-        return _holds_weights(self.survey.draft) or (self.checkpoint.folder / _DRAFT_FOLDER).is_dir()
+        return _holds_weights(self.survey.draft) or (self.checkpoint.folder / DRAFT_FOLDER).is_dir()
 
     def cut(self, weight: Weight, placement: Placement | None = None) -> Weight:
         placement = placement or self.placement
@@ -186,7 +186,7 @@ def _holds_weights(section: Section) -> bool:
 
 def _draft_folder(checkpoint: Checkpoint) -> Checkpoint:
     """A draft block lies among the main model's tensors, or in `mtp/`."""
-    folder = checkpoint.folder / _DRAFT_FOLDER
+    folder = checkpoint.folder / DRAFT_FOLDER
     if not folder.is_dir() or any("mtp_block." in name for name in checkpoint):
         return checkpoint
     nested = open_checkpoint(folder)

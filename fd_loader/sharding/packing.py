@@ -23,6 +23,7 @@ ACTIVATION_SCALES = ("activation_scale", "input_scale", "in_scale")
 """A rank quantizes tokens before sending them to other ranks' experts, so it needs these for all experts."""
 
 _QUANTIZATION_PARTS = ("scale", "scales", "scale_inv", "scale_2", "zero_point", "zp", "zeros")
+_DELICATE = ("e_score_correction_bias", "inv_freq")  # rounding these changes routing, and far positions
 _WORD = 32  # bits
 
 
@@ -161,10 +162,10 @@ class Packing:
 
 
 def cast(part: str, tensor: LazyTensor, dtype: DType | None) -> LazyTensor:
-    """Weights and biases take the type. Scales and packed data keep theirs, and the routing bias its precision."""
+    """Weights and biases take the type. Scales and packed data keep theirs, and delicate parts their precision."""
     if dtype is None or tensor.dtype.name not in FLOATS or part.endswith(_QUANTIZATION_PARTS):
         return tensor
-    if part == "e_score_correction_bias" and dtype.itemsize <= tensor.dtype.itemsize:
+    if part in _DELICATE and dtype.itemsize <= tensor.dtype.itemsize:
         return tensor
     return tensor.astype(dtype)
 
