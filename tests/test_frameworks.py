@@ -129,6 +129,17 @@ def test_both_names_of_a_tied_parameter_must_fit(planned):
         fd.load_into(Network(), planned | {"tied.weight": values("other", 3, 3)})
 
 
+def test_a_tied_parameter_takes_the_values_of_its_first_name():
+    table, stored = np.zeros(2), {"model.embed_tokens.weight": np.ones(2), "lm_head.weight": np.full(2, 7.0)}
+    fd.load_into(dict.fromkeys(stored, table), stored)
+    assert table.tolist() == [1, 1]
+
+
+def test_a_path_in_place_of_a_plan():
+    with pytest.raises(fd.LoaderError, match="such as `plan` gives, not a str"):
+        fd.load("path/to/model")
+
+
 def test_bad_targets_and_devices(planned):
     with pytest.raises(fd.LoaderError, match="not list"):
         fd.load_into([], planned)

@@ -22,7 +22,14 @@ def match(target: Any, named: Sequence[tuple[str, LazyTensor]]) -> list[Job]:
     destinations = target.state_dict() if hasattr(target, "state_dict") else target
     if not isinstance(destinations, Mapping):
         raise LoaderError(f"the target must be a paddle.nn.Layer or a mapping of tensors, not {type(target).__name__}")
-    jobs: dict[int, Job] = {}  # by identity: a tied parameter has two names, and is filled once
+    destinations = dict(destinations)  # identities last only while their objects do
+    # A tied parameter is filled once, under the target's first name for it: the embedding's, not the head's.
+    given = dict(named)
+    owners: dict[int, str] = {}
+    for name, out in destinations.items():
+        if name in given:
+            owners.setdefault(id(out), name)
+    jobs: list[Job] = []
     unexpected, mismatched = [], []
     for name, tensor in named:
         out = destinations.get(name)
@@ -31,14 +38,15 @@ def match(target: Any, named: Sequence[tuple[str, LazyTensor]]) -> list[Job]:
             continue
         if tensor.dtype.names and not (isinstance(out, np.ndarray) and out.dtype.names):
             tensor = as_bytes(tensor)
-        jobs.setdefault(id(out), (name, tensor, out))
+        if owners[id(out)] == name:
+            jobs.append((name, tensor, out))
         if problem := _disagreement(tensor, out):
             mismatched.append(f"{name} ({problem})")
-    missing = [name for name, out in destinations.items() if id(out) not in jobs]
+    missing = [name for name, out in destinations.items() if id(out) not in owners]
     kinds = {"missing from the checkpoint": missing, "unexpected": unexpected, "mismatched": mismatched}
     if problems := [f"{len(names)} {kind}: {listing(names, 20)}" for kind, names in kinds.items() if names]:
         raise LoaderError("the tensors do not fit the target, and nothing was loaded:\n  " + "\n  ".join(problems))
-    return list(jobs.values())
+    return jobs
 
 
 def _disagreement(tensor: LazyTensor, out: Any) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from fd_loader.errors import LoaderError
 from fd_loader.tensor.lazy import LazyTensor, as_lazy
 
 _NUMBER = re.compile(r"([0-9]+)")
@@ -22,6 +23,8 @@ def natural_key(text: str) -> str:
 
 def in_order(tensors: Mapping[str, Any]) -> list[tuple[str, LazyTensor]]:
     """Natural order, which keeps each layer's tensors together; KV-cache scales follow all the weights."""
+    if not isinstance(tensors, Mapping):
+        raise LoaderError(f"expected tensors by name, such as `plan` gives, not a {type(tensors).__name__}")
     word = cache(natural_key)  # names are made of few distinct words
 
     def key(name: str) -> str:
