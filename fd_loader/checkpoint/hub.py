@@ -21,7 +21,7 @@ _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 def locate(source: str | os.PathLike[str], revision: str | None = None, token: str | None = None) -> Path:
     """The local file or folder that `source` names. One that exists need not hold a checkpoint."""
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     return path if os.path.exists(path) else find_files(source, revision, token)[0]
 
 
@@ -29,7 +29,7 @@ def find_files(
     source: str | os.PathLike[str], revision: str | None = None, token: str | None = None
 ) -> tuple[Path, list[Listing]]:
     """The local file or folder that `source` names, and its files. A hub id is downloaded unless it is cached."""
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if os.path.exists(path):
         return path, discover(path)
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source) or source.endswith(tuple(READERS)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import logging
 import os
 import signal
@@ -28,6 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.register(commands)
     options = parser.parse_args(arguments)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may have no letters for a path or a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     log, handler = logging.getLogger("fd_loader"), logging.StreamHandler()
     handler.setFormatter(_Formatter())
     log.addHandler(handler)
@@ -36,14 +39,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         status = options.run(options) or 0
         sys.stdout.flush()
-    except LoaderError as error:
-        print("fd-loader: error:", printable(str(error), keep="\n"), file=sys.stderr)
-        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except (LoaderError, MemoryError, OSError) as error:
+        print("fd-loader: error:", printable(str(error) or "out of memory", keep="\n"), file=sys.stderr)
+        return 1
     finally:
         log.removeHandler(handler)
         log.propagate = True

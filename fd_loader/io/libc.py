@@ -48,5 +48,5 @@ def reserve(descriptor: int, size: int) -> None:
 
     `os.posix_fallocate` would instead write to every block on file systems that cannot do this.
     """
-    if _slow.fallocate(descriptor, 0, 0, size) and (code := ctypes.get_errno()) != errno.EOPNOTSUPP:
+    if _slow.fallocate(descriptor, 0, 0, size) and (code := ctypes.get_errno()) not in (errno.EOPNOTSUPP, errno.ENOSYS):
         raise OSError(code, os.strerror(code))

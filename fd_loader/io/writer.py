@@ -80,6 +80,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # network and FUSE file systems may have no way to flush a folder
+            raise
     finally:
         os.close(descriptor)
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fd_loader.errors import LoaderError
 from fd_loader.io.files import File
@@ -72,7 +73,7 @@ class LazyTensor(ABC):
         return read([self])[0]
 
     @abstractmethod
-    def astype(self, dtype: DType) -> LazyTensor:
+    def astype(self, dtype: DTypeLike) -> LazyTensor:
         """The values converted to `dtype` as they are read."""
 
     @abstractmethod
@@ -149,8 +150,8 @@ class View(LazyTensor):
         """The same bits as another type of the same width."""
         return View(self.source, self.offset, self.shape, dtype, self._strides)
 
-    def astype(self, dtype: DType) -> LazyTensor:
-        if dtype == self.dtype:
+    def astype(self, dtype: DTypeLike) -> LazyTensor:
+        if (dtype := np.dtype(dtype)) == self.dtype:
             return self
         if self.dtype.names:
             raise LoaderError(f"blocks of {self.dtype.names[0]} cannot be cast; use `dequantize`")
@@ -202,7 +203,7 @@ class Concat(LazyTensor):
         self.shape = _with(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
         self.dtype = parts[0].dtype
 
-    def astype(self, dtype: DType) -> LazyTensor:
+    def astype(self, dtype: DTypeLike) -> LazyTensor:
         return self if dtype == self.dtype else Concat([part.astype(dtype) for part in self.parts], self.axis)
 
     def views(self) -> Iterator[View]:

@@ -242,7 +242,10 @@ class Pipeline(Generic[K]):
         if self._idle:
             self._room.notify()
         elif self._workers < self._most_threads and (self._workers < self._cores.count or self._cores.idle()):
-            self._start_thread()
+            try:
+                self._start_thread()
+            except RuntimeError:  # the system allows no more, and those that run can do all the work
+                self._most_threads = 0
 
     def _start_thread(self) -> None:
         # Daemonic, so that an iterator that is never finished or closed cannot keep the interpreter from exiting.

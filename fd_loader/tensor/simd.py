@@ -13,6 +13,7 @@ from __future__ import annotations
 import pkgutil
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -21,6 +22,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy.typing import DTypeLike, NDArray
@@ -33,15 +35,30 @@ _FLOATS = {2: ir.HalfType(), 4: ir.FloatType()}
 _REVISION = zlib.crc32(pkgutil.get_data(__name__, "simd.py") or b"")
 
 
+class _OptionalCache(FunctionCache):  # type: ignore[misc]
+    """Numba's own lets a full disk or a damaged entry fail the call, although compiling would serve."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # unpickling raises almost anything
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(signature, compiled)
+
+
 def kernel(function: Function) -> Function:
     """Compile on first use, to run without the GIL, and keep the result on disk if there is a writable place."""
     # Numba watches only the kernel's own file. The name of its cache entry has to stand for the code inlined from here.
     function.__qualname__ += f"_{_REVISION:08x}"
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    try:
-        return cast(Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:
-        return cast(Function, numba.njit(**options)(function))
+    dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    with suppress(RuntimeError):  # no place is writable
+        dispatcher._cache = _OptionalCache(function)
+    return cast(Function, dispatcher)
 
 
 def inline(returns: types.Type = types.void) -> Callable[[Callable[..., Vector | None]], Callable[..., Any]]:
