@@ -230,6 +230,12 @@ def test_attaching_a_whole_model_and_a_forward_that_raises(tmp_path):
         np.testing.assert_array_equal(moe(tokens), resident_moe(config, stored)(tokens))
         assert not any(parameter._is_initialized() for parameter in moe.experts.parameters())
 
+    with fd.ExpertStore(tmp_path, 1 << 20, orientation="paddle") as larger, ThreadPoolExecutor(4) as pool:
+        larger.attach(model)
+        expected = resident_moe(config, stored).experts[0](tokens)
+        for result in pool.map(moe.experts[0], [tokens] * 200):
+            np.testing.assert_array_equal(result, expected)
+
 
 def resident_moe(config, stored):
     with paddle.LazyGuard():

@@ -26,7 +26,11 @@ class File:
     def size(self) -> int:
         return self.stat.st_size
 
-    def check_unchanged(self, now: os.stat_result) -> None:
+    def check_unchanged(self, now: os.stat_result | None = None) -> None:
+        """Against an open descriptor's status, or else against whatever has the file's name now."""
+        if now is None:
+            with os_errors("read", self.path):
+                now = self.path.stat()
         if not self.checksummed and _version(now) != _version(self.stat):
             raise LoaderError(f"{self.path} was changed or replaced after the checkpoint was opened; open it again")
 

@@ -17,7 +17,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from fd_loader.errors import LoaderError, os_errors
+from fd_loader.errors import LoaderError
 from fd_loader.io.files import File
 from fd_loader.io.libc import PAGE, Residency
 from fd_loader.io.memory import Array, address
@@ -107,8 +107,7 @@ class Reader:
     def check_unchanged(self) -> None:
         """Refuse a load during which one of its files was rewritten: it may have mixed old and new bytes."""
         for file in self._touched:
-            with os_errors("read", file.path):
-                file.check_unchanged(file.path.stat())
+            file.check_unchanged()
 
     def close(self) -> None:
         self._recent.clear()

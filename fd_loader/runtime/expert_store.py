@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import operator
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import cached_property, partial, wraps
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial, update_wrapper
 from typing import Any
 
 import numpy as np
 
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
-from fd_loader.errors import LoaderError, os_errors
+from fd_loader.errors import LoaderError
 from fd_loader.io.memory import Allocator
 from fd_loader.layouts import checkpoint as checkpoint_layout
 from fd_loader.planning.by_expert import Key, by_expert
@@ -126,25 +127,8 @@ class ExpertStore:
         """Make a layer borrow this expert's weights for each call. Between calls its parameters have no memory."""
         self._check_attachable(module)
         jobs = match(module, list(self._experts[self._key(layer, expert)].tensors.items()))
-        forward, paddle = module.forward, paddle_side()
-
-        def vacate() -> None:
-            for _, _, parameter in jobs:
-                paddle.vacate(parameter)
-
-        # Paddle's own post-hooks are skipped when `forward` raises, which would leave the expert in use for ever.
-        @wraps(forward)
-        def borrowing(*args: Any, **kwargs: Any) -> Any:
-            with self.use(layer, expert) as weights:
-                try:
-                    for name, _, parameter in jobs:
-                        paddle.lend(weights[name], parameter)
-                    return forward(*args, **kwargs)
-                finally:
-                    vacate()
-
-        vacate()
-        module.forward = borrowing
+        parameters = {name: parameter for name, _, parameter in jobs}
+        module.forward = _Borrowing(module.forward, parameters, partial(self.use, layer, expert))
 
     def attach_router(self, router: Any, layer: int, chosen: Callable[[Any], Any] = lambda output: output) -> Any:
         """Prefetch after each call of a router, by ascending number. `chosen` finds the numbers in its output."""
@@ -176,12 +160,45 @@ class ExpertStore:
             raise LoaderError('only a store with framework="paddle" can be attached, and only to a paddle.nn.Layer')
 
 
+class _Borrowing:
+    """A layer's `forward`, with an expert's weights lent to its parameters for each call.
+
+    Paddle's own post-hooks are skipped when `forward` raises, which would leave the expert in use for ever.
+    """
+
+    def __init__(
+        self,
+        forward: Callable[..., Any],
+        parameters: Mapping[str, Any],
+        use: Callable[[], AbstractContextManager[ExpertWeights]],
+    ) -> None:
+        forward = forward._forward if isinstance(forward, _Borrowing) else forward  # another store's hold ends here
+        update_wrapper(self, forward, updated=())
+        self._forward: Callable[..., Any] = forward
+        self._parameters = parameters
+        self._use = use
+        self._turn = threading.RLock()  # one call's end must not take the weights from under another thread's
+        self._vacate()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._turn, self._use() as weights:
+            try:
+                for name, parameter in self._parameters.items():
+                    paddle_side().lend(weights[name], parameter)
+                return self._forward(*args, **kwargs)
+            finally:
+                self._vacate()
+
+    def _vacate(self) -> None:
+        for parameter in self._parameters.values():
+            paddle_side().vacate(parameter)
+
+
 def _fetch(
     named: Mapping[Key, Named], filler: Filler, framework: str, place: Any, threads: int, key: Key
 ) -> ExpertWeights:
     weights = deliver(named[key], filler, framework, place, threads, progress=False)
     # Files stay open for the store's life, so each fetch checks that its own were not rewritten meanwhile.
     for file in {file for file, _ in file_views(tensor for _, tensor in named[key])}:
-        with os_errors("read", file.path):
-            file.check_unchanged(file.path.stat())
+        file.check_unchanged()
     return weights
