@@ -144,7 +144,7 @@ def test_pdparams_in_rank_folders(tmp_path, capsys):
     ("name", "save"), [("model.bin", torch.save), ("model.safetensors", partial(save_file, metadata={"format": "pt"}))]
 )
 def test_a_cast_model_says_what_it_is_and_keeps_its_draft_block(tmp_path, capsys, name, save):
-    state = {"w": torch.ones(2), "rotary_emb.inv_freq": torch.rand(2)}
+    state = {"w": torch.ones(2), "rotary_emb.inv_freq": torch.rand(2), "w.absmax": torch.rand(2)}
     for folder in (tmp_path / "in", tmp_path / "in/mtp"):
         folder.mkdir()
         save(state, folder / name)
@@ -154,6 +154,12 @@ def test_a_cast_model_says_what_it_is_and_keeps_its_draft_block(tmp_path, capsys
         assert json.loads((folder / "config.json").read_text()) == {"torch_dtype": "bfloat16", "limit": float("inf")}
         assert safe_open(folder / "model.safetensors", "pt").metadata() == {"format": "pt"}
         torch.testing.assert_close(load_file(folder / "model.safetensors"), state | {"w": state["w"].bfloat16()})
+
+
+def test_a_file_that_names_no_framework_stays_so(tmp_path, capsys):
+    save_file({"w": torch.ones(2)}, tmp_path / "model.safetensors")
+    convert(capsys, tmp_path, tmp_path / "out")
+    assert safe_open(tmp_path / "out/model.safetensors", "pt").metadata() is None
 
 
 def test_parallel_flags_need_the_trtllm_layout(tmp_path, capsys, state):

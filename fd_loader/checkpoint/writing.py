@@ -87,7 +87,7 @@ def write_shards(
     shard_size: int | None = None,
     threads: int | None = None,
     witness: Witness | None = None,
-    stamp: str = "np",
+    stamp: str | None = "np",
 ) -> None:
     shards = _shards(named, positive("shard_size", shard_size, SHARD_SIZE))
     weight_map: dict[str, str] = {}
@@ -108,12 +108,12 @@ def write_file(
     *,
     threads: int | None = None,
     witness: Witness | None = None,
-    stamp: str = "np",
+    stamp: str | None = "np",
 ) -> None:
     """One safetensors file. Each thread fills a buffer with a run of the file and writes it out."""
     # The format allows no padding. Tensors of odd sizes go last, widest type first, so that all stay aligned.
     named = sorted(named, key=lambda item: -item[1].dtype.itemsize if item[1].nbytes % 8 else -16)
-    header = safetensors.header(named, {"format": stamp})
+    header = safetensors.header(named, {"format": stamp} if stamp else {})
     size = len(header) + sum(tensor.nbytes for _, tensor in named)
     buffers: dict[int, Array] = {}
     # A few writes in flight fill a disk. Further threads would only wait, each on a buffer of its own.

@@ -97,7 +97,7 @@ def _as_safetensors(checkpoint: Checkpoint, options: argparse.Namespace) -> tupl
     return outputs, dropped
 
 
-def _stamp(source: Path) -> str:
+def _stamp(source: Path) -> str | None:
     """The output is for the framework that the source was for."""
     if source.suffix in (".bin", ".gguf"):
         return "pt"

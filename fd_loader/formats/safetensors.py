@@ -45,9 +45,9 @@ def read(path: Path) -> dict[str, View]:
     return _views(file, header, base)
 
 
-def stamp_of(path: Path) -> str:
+def stamp_of(path: Path) -> str | None:
     """The framework that a file says it is for, such as "pt". transformers and PaddleFormers check this."""
-    return _parse(path)[3].get("format", "np")
+    return _parse(path)[3].get("format")
 
 
 def _parse(path: Path) -> tuple[File, dict[str, Any], int, dict[str, str]]:
@@ -118,12 +118,12 @@ def _kind(entry: dict[str, Any]) -> tuple[Shape, DType, int]:
 
 def header(tensors: Sequence[tuple[str, LazyTensor]], metadata: Mapping[str, str]) -> bytes:
     """What precedes these tensors in a file. It is padded to whole pages, which spares direct reads a shift."""
-    entries: dict[str, Any] = {"__metadata__": dict(metadata)}
+    entries: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
     end = 0
     for name, tensor in tensors:
         if block := block_type(tensor.dtype):
             raise LoaderError(f"safetensors cannot hold {name} in {block.name} blocks; `save` its `dequantize`d values")
-        if name in entries or tensor.dtype not in _NAMES:
+        if name == "__metadata__" or tensor.dtype not in _NAMES:
             raise LoaderError(f"safetensors cannot hold a tensor named {name} of type {tensor.dtype}")
         start, end = end, end + tensor.nbytes
         entries[name] = {"dtype": _NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}

@@ -22,7 +22,8 @@ MATRICES: dict[str, bool | None] = {"weight": None, "quant_weight": True, "qweig
 ACTIVATION_SCALES = ("activation_scale", "input_scale", "in_scale")
 """A rank quantizes tokens before sending them to other ranks' experts, so it needs these for all experts."""
 
-_QUANTIZATION_PARTS = ("scale", "scales", "scale_inv", "scale_2", "zero_point", "zp", "zeros")
+_BITSANDBYTES = ("absmax", "quant_map", "SCB")
+_QUANTIZATION_PARTS = ("scale", "scales", "scale_inv", "scale_2", "zero_point", "zp", "zeros", *_BITSANDBYTES)
 _DELICATE = ("e_score_correction_bias", "inv_freq")  # rounding these changes routing, and far positions
 _WORD = 32  # bits
 
