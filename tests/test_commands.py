@@ -73,7 +73,7 @@ def test_an_expert_map_file(source, run, tmp_path, table):
 
 def test_inspect_escapes_what_a_checkpoint_says(tmp_path, run):
     write(tmp_path, arrays({"w": (2,)}), {"model_type": "red\x1b[31m"})
-    assert "red\\x1b[31m (no rules" in run("inspect", tmp_path)
+    assert "red\\x1b[31m\nloads uncut  model_type" in run("inspect", tmp_path)
 
 
 @pytest.mark.parametrize("framework", ["paddle", "numpy"])

@@ -162,9 +162,10 @@ def test_a_locale_without_the_paths_letters(tmp_path, monkeypatch):
     assert r"\u6a21" in run_python("-m", "fd_loader", "inspect", write(tmp_path / "模型", model(LLAMA), LLAMA))
 
 
-def test_a_home_that_does_not_exist():
-    with pytest.raises(fd.LoaderError, match="does not exist"):
-        fd.open_checkpoint("~no-such-user/model")
+@pytest.mark.parametrize("source", ["~no-such-user/model", "", None, {}])
+def test_what_names_no_checkpoint(source):
+    with pytest.raises(fd.LoaderError, match="does not exist|is named by a folder"):
+        fd.plan(source)
 
 
 @pytest.mark.parametrize(("command", "number"), [("convert", signal.SIGTERM), ("shard", signal.SIGHUP)])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
+import reprlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +22,7 @@ _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 def locate(source: str | os.PathLike[str], revision: str | None = None, token: str | None = None) -> Path:
     """The local file or folder that `source` names. One that exists need not hold a checkpoint."""
-    path = Path(os.path.expanduser(source))
+    path = _as_path(source)
     return path if os.path.exists(path) else find_files(source, revision, token)[0]
 
 
@@ -29,7 +30,7 @@ def find_files(
     source: str | os.PathLike[str], revision: str | None = None, token: str | None = None
 ) -> tuple[Path, list[Listing]]:
     """The local file or folder that `source` names, and its files. A hub id is downloaded unless it is cached."""
-    path = Path(os.path.expanduser(source))
+    path = _as_path(source)
     if os.path.exists(path):
         return path, discover(path)
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source) or source.endswith(tuple(READERS)):
@@ -51,6 +52,12 @@ def find_files(
             f"{source} is neither a local path nor complete in the hub's cache, and fetching it failed: {error}"
         ) from error
     return path, discover(path)
+
+
+def _as_path(source: str | os.PathLike[str]) -> Path:
+    if not isinstance(source, str | os.PathLike) or source == "":  # an unset variable must not mean this folder
+        raise LoaderError(f"a checkpoint is named by a folder, a file or a hub id, not by {reprlib.repr(source)}")
+    return Path(os.path.expanduser(source))
 
 
 def _wanted(names: Sequence[str]) -> list[str]:

@@ -42,6 +42,7 @@ def _describe(checkpoint: Checkpoint, share: Share) -> dict[str, Any]:
         "path": str(checkpoint.folder),
         "model_type": checkpoint.config.text("model_type") or None,
         "family": None if share.survey.no_rules else share.survey.family,
+        "no_rules": share.survey.no_rules or None,
         "files": sum(len(rank.files) for rank in checkpoint.ranks),
         "tensors": len(checkpoint),
         "bytes": by_dtype.total(),
@@ -73,7 +74,8 @@ def _print(report: dict[str, Any]) -> None:
     ep_sizes = f"{listing(report['ep_sizes'], 20)} (unequal shares: up to {report['most_ep_size']})"
     facts = {
         "path": report["path"],
-        "model": f"{report['model_type'] or 'unknown'}{'' if report['family'] else ' (no rules: loads uncut)'}",
+        "model": report["model_type"] or "unknown",
+        "loads uncut": report["no_rules"],
         "size": f"{size(report['bytes'])} in {report['tensors']} tensors and {report['files']} file(s)",
         "types": ", ".join(f"{name} {size(count)}" for name, count in report["dtypes"].items()),
         "quantized": report["quantization"],
