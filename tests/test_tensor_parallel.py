@@ -164,6 +164,16 @@ def test_tying_follows_the_flag(tmp_path, form):
         fd.plan(write(tmp_path / "untied", form(headless), LLAMA))
 
 
+@pytest.mark.parametrize("form", [dict, transposed])
+def test_a_tied_head_that_its_cut_made_square_keeps_its_orientation(tmp_path, form):
+    config = LLAMA | {"tie_word_embeddings": True, "vocab_size": 2 * LLAMA["hidden_size"]}
+    tensors = model(config)
+    ranks = [form(tp_share(tensors | {HEAD: tensors[EMBEDDING]}, 2, rank)) for rank in range(2)]
+    for rank, share in enumerate(ranks):
+        write(tmp_path / f"rank{rank}", share, config)
+    assert_same(loaded(fd.plan(tmp_path, fd.Placement(tp_size=2, tp_rank=1))), ranks[1])
+
+
 def test_a_tied_head_of_another_type_is_the_embedding_too(tmp_path):
     tensors = model(LLAMA)
     write(tmp_path, tensors | {HEAD: tensors[HEAD].astype(BF16)}, LLAMA | {"tie_word_embeddings": True})

@@ -62,8 +62,15 @@ class Cutter:
             possible = self._possible(weight, weight.module)
             if not possible:
                 self._describe(weight, _matrices(weight), bool(weight.module.input_first))  # raises, with the shapes
-            self._orientations[key] = possible[0] if len(possible) == 1 else self._usual(weight.module)
+            self._orientations[key] = possible[0] if len(possible) == 1 else self.usual_input_first(weight.module)
         return self._orientations[key]
+
+    def usual_input_first(self, module: Module) -> bool:
+        """The orientation of the checkpoint's other matrices of this sort."""
+        for group in (_group(module), "plain", "fused"):
+            if margin := self._votes[group, True] - self._votes[group, False]:
+                return margin > 0
+        return self._packing.config.suggests_paddle
 
     def axes(self, weight: Weight) -> dict[str, Axes]:
         return self._describe(weight, weight.parts, self.input_first(weight))
@@ -112,12 +119,6 @@ class Cutter:
             except ShapeError:
                 continue
         return possible
-
-    def _usual(self, module: Module) -> bool:
-        for group in (_group(module), "plain", "fused"):
-            if margin := self._votes[group, True] - self._votes[group, False]:
-                return margin > 0
-        return self._packing.config.suggests_paddle
 
     @cached_property
     def _votes(self) -> Counter[tuple[str, bool]]:
