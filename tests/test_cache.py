@@ -240,13 +240,34 @@ def test_list_verify_and_prune(folder, capsys):
     assert [path.read_text() for path in foreign] == ["mine"] * 3
 
 
+def rewrite_manifest(entry, change):
+    manifest = json.loads((entry / "manifest.json").read_text())
+    del manifest["checksum"]
+    change(manifest)
+    write_json(entry / "manifest.json", {**manifest, "checksum": hash_value(manifest)})
+
+
+MALFORMED = {
+    "no version": lambda manifest: manifest.pop("version"),
+    "no source": lambda manifest: manifest.pop("source"),
+    "a list of tensors": lambda manifest: manifest.update(tensors=[]),
+    "no blocks": lambda manifest: manifest["tensors"]["model.norm.weight"].update(blocks=[]),
+    "no files": lambda manifest: manifest["source"].update(files=None),
+    "an unknown option": lambda manifest: manifest["options"]["recipe"].update(colour=1),
+}
+
+
+@pytest.mark.parametrize("fault", MALFORMED)
+def test_a_malformed_manifest_is_damage(folder, capsys, fault):
+    rewrite_manifest(damaged := cached(folder).entry.path, MALFORMED[fault])
+    assert [row["status"] for row in command(capsys, "list", folder)[1]] == ["damaged"]
+    tensors = cached(folder)
+    assert not tensors.hit and digests(tensors) == WHOLE["parameters"] and not damaged.exists()
+
+
 def test_a_later_format_is_left_alone(folder, capsys):
     cached(folder)
-    path = entries(folder)[0] / "manifest.json"
-    manifest = {key: value for key, value in json.loads(path.read_text()).items() if key != "checksum"} | {
-        "version": 99
-    }
-    write_json(path, {**manifest, "checksum": hash_value(manifest)})
+    rewrite_manifest(path := entries(folder)[0], lambda manifest: manifest.update(version=99))
     assert not cached(folder).hit and command(capsys, "prune", folder)[1] == [] and path.exists()
 
 

@@ -29,7 +29,8 @@ class Request:
         self, checkpoint: Checkpoint, placement: Placement, recipe: Recipe, cache_dir: PathLike | None
     ) -> None:
         self.identity = Identity(fastdeploy.share_for(checkpoint, placement, recipe), recipe)
-        self.store = Store(checkpoint.folder, cache_dir)
+        # A draft in `mtp/` keeps its entries there, where a server that is given that folder looks for them.
+        self.store = Store(self.identity.share.checkpoint.folder, cache_dir)
 
     @cached_property
     def planned(self) -> dict[str, LazyTensor]:

@@ -69,14 +69,32 @@ class Entry:
                 raise LoaderError("its manifest does not match its checksum")
             if manifest["version"] > FORMAT_VERSION:
                 raise NewerFormatError(f"cache entry {path} is of format {manifest['version']}; upgrade fd_loader")
-            stored = open_checkpoint(path).tensors
-            if signature(stored) != {name: (t["dtype"], tuple(t["shape"])) for name, t in manifest["tensors"].items()}:
-                raise LoaderError("its files do not hold the tensors of its manifest")
+            entry = cls(path, manifest, open_checkpoint(path).tensors)
+            entry._check()
         except NewerFormatError:
             raise
-        except (LoaderError, orjson.JSONEncodeError) as error:
+        except LoaderError as error:
             raise DamagedError(f"cache entry {path} is damaged: {error}") from None
-        return cls(path, manifest, stored)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise DamagedError(f"cache entry {path} is damaged: its manifest is malformed ({error!r})") from None
+        return entry
+
+    def _check(self) -> None:
+        """Look up all that is used later, so that later code can trust the manifest."""
+        manifest, described = self.manifest, self.manifest["tensors"]
+        if signature(self.stored) != {name: (t["dtype"], tuple(t["shape"])) for name, t in described.items()}:
+            raise LoaderError("its files do not hold the tensors of its manifest")
+        for name, tensor in self.stored.items():
+            if sum(size for size, _ in described[name]["blocks"]) != tensor.nbytes:
+                raise LoaderError(f"its checksums do not cover {name}")
+        self.request()
+        _require(manifest, created=int, made_by=str, machete=dict)
+        _require(manifest["options"], slots=list)
+        _require(self.source, path=str, config=dict, tensors=str, files=dict)
+        for file in self.source["files"].values():
+            _require(file, ranges=list, hash=str)
+        for mark in manifest["machete"].values():
+            _require(mark, state=str, groups=int)
 
     @property
     def nbytes(self) -> int:
@@ -151,6 +169,12 @@ class Entry:
 
 def signature(tensors: Mapping[str, LazyTensor]) -> dict[str, tuple[str, tuple[int, ...]]]:
     return {name: (tensor.dtype.name, tensor.shape) for name, tensor in tensors.items()}
+
+
+def _require(record: Mapping[str, Any], **kinds: type) -> None:
+    for key, kind in kinds.items():
+        if not isinstance(record[key], kind):
+            raise TypeError(f"{key} is no {kind.__name__}")
 
 
 def _in_blocks(view: LazyTensor, blocks: deque[Any], read: Callable[..., None], cuts: _Cuts = ()) -> LazyTensor:

@@ -31,7 +31,7 @@ from fd_loader.cli.output import number_ranges, print_json, print_table, size
 from fd_loader.errors import LoaderError, os_errors
 from fd_loader.io.progress import reporting
 from fd_loader.layouts.fastdeploy import share_for
-from fd_loader.planning.share import Share
+from fd_loader.planning.share import DRAFT_FOLDER, Share
 from fd_loader.sharding.placement import Placement
 
 log = logging.getLogger(__name__)
@@ -91,13 +91,14 @@ def verify(options: argparse.Namespace) -> int:
 
 
 def prune(options: argparse.Namespace) -> None:
-    store = _store(options)
-    store.clear_remains()
+    stores = {store.folder: store for store in _stores(options)}
+    for store in stores.values():
+        store.clear_remains()
     unwanted = ("damaged", "stale", "ok") if options.all else ("damaged", "stale")
     rows = [row for row in _survey(options, read_weights=not options.all) if row["status"] in unwanted]
     for row in rows:
         path = Path(row["path"])
-        with store.locked(key_of(path)), os_errors("remove", path):
+        with stores[path.parent].locked(key_of(path)), os_errors("remove", path):
             entries.remove(path)
     _report(options, rows, _COLUMNS, empty="nothing to remove")
 
@@ -115,27 +116,31 @@ def _nbytes(request: Request) -> int:
     return sum(tensor.nbytes for tensor in request.planned.values())
 
 
-def _store(options: argparse.Namespace) -> Store:
+def _stores(options: argparse.Namespace) -> list[Store]:
+    """The model's, and its draft's if that is another."""
     location = locate(options.model, options.revision)
-    return Store(location if location.is_dir() else location.parent, options.cache_dir)
+    folder = location if location.is_dir() else location.parent
+    main, draft = (Store(each, options.cache_dir) for each in (folder, folder / DRAFT_FOLDER))
+    return [main] if draft.folder == main.folder else [main, draft]
 
 
 def _survey(options: argparse.Namespace, read_weights: bool) -> list[dict[str, Any]]:
-    store, checkpoint = _store(options), checkpoint_of(options)
-    rows = []
-    for path in store.paths():
-        row: dict[str, Any] = {"path": str(path)}
-        try:
-            entry = Entry.open(path)
-            row |= _describe(entry)
-            row["status"], row["reason"] = _standing(store, entry, checkpoint)
-            if read_weights and row["status"] == "ok":
-                with reporting(None, "Verifying", entry.nbytes) as advance:
-                    entry.verify(advance)
-        except (DamagedError, NewerFormatError) as error:
-            row |= {"status": "damaged" if isinstance(error, DamagedError) else "newer", "reason": str(error)}
-        rows.append(row)
-    return rows
+    checkpoint = checkpoint_of(options)
+    return [_examine(store, path, checkpoint, read_weights) for store in _stores(options) for path in store.paths()]
+
+
+def _examine(store: Store, path: Path, checkpoint: Checkpoint, read_weights: bool) -> dict[str, Any]:
+    row: dict[str, Any] = {"path": str(path)}
+    try:
+        entry = Entry.open(path)
+        row |= _describe(entry)
+        row["status"], row["reason"] = _standing(store, entry, checkpoint)
+        if read_weights and row["status"] == "ok":
+            with reporting(None, "Verifying", entry.nbytes) as advance:
+                entry.verify(advance)
+    except (DamagedError, NewerFormatError) as error:
+        row |= {"status": "damaged" if isinstance(error, DamagedError) else "newer", "reason": str(error)}
+    return row
 
 
 def _standing(store: Store, entry: Entry, checkpoint: Checkpoint) -> tuple[str, str | None]:
@@ -147,7 +152,8 @@ def _standing(store: Store, entry: Entry, checkpoint: Checkpoint) -> tuple[str, 
         difference = str(error)
     if difference is None:
         return "ok", None
-    return ("stale", difference) if store.belongs(entry, checkpoint.folder) else ("other model", None)
+    own = any(store.belongs(entry, folder) for folder in (checkpoint.folder, checkpoint.folder / DRAFT_FOLDER))
+    return ("stale", difference) if own else ("other model", None)
 
 
 def _describe(entry: Entry) -> dict[str, Any]:

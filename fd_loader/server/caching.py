@@ -35,7 +35,8 @@ class Verdict:
         directory: Path | None = None,
     ) -> None:
         self._fd_config = fd_config
-        self.store = Store(checkpoint.folder, directory or option(fd_config, "cache_dir"))
+        directory = directory or option(fd_config, "cache_dir")
+        self.store = Store(checkpoint.folder, directory)
         self.identity: Identity | None = None
         """None if this load is not cached at all."""
         self.entry: Entry | None = None
@@ -46,6 +47,7 @@ class Verdict:
         try:
             recipe = recipe_of(fd_config, checkpoint.config)
             self.identity = Identity(share_for(checkpoint, placement, recipe), recipe)
+            self.store = Store(self.identity.share.checkpoint.folder, directory)  # a draft may have its own folder
             self._seen = self.store.paths(self.identity.key)
             found = self.store.find(self.identity)
         except LoaderError as error:
