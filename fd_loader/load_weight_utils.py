@@ -25,12 +25,10 @@ from fd_loader.checkpoint.discovery import discover, rank_folders
 from fd_loader.checkpoint.kv_scales import find_scales, read_scales
 from fd_loader.checkpoint.reading import open_checkpoint, read_files
 from fd_loader.errors import LoaderError, listing
-from fd_loader.layouts import plan
-from fd_loader.planning.kv_scales import scales_from_file
 from fd_loader.runtime.loading import load, stream
 from fd_loader.runtime.paddle_tensors import from_numpy
-from fd_loader.server import compat, v0
-from fd_loader.server.settings import placement_of, reading_options, setting
+from fd_loader.server import compat
+from fd_loader.server.settings import reading_options, setting
 from fd_loader.tensor.dtypes import float_dtype
 from fd_loader.tensor.order import in_order
 
@@ -54,13 +52,11 @@ def layers_are_grouped(keys: Iterable[str]) -> bool:
 
 def get_model_path(fd_config: Any) -> str:
     """This rank's folder, if the model has rank folders. FastDeploy's layers then need `is_pre_sharded` set."""
-    path, parallel = fd_config.model_config.model, fd_config.parallel_config
-    if not (folders := rank_folders(Path(path))):
+    path = fd_config.model_config.model
+    if not (folders := _rank_folders(path, fd_config)):
         return str(path)
-    if len(folders) != parallel.tensor_parallel_size:
-        raise LoaderError(f"{path} was cut for tp{len(folders)}, not for tp{parallel.tensor_parallel_size}")
     fd_config.load_config.is_pre_sharded = len(folders) > 1
-    return str(folders[parallel.tensor_parallel_rank])
+    return str(folders[fd_config.parallel_config.tensor_parallel_rank])
 
 
 def get_all_weights_file(model_path: str) -> tuple[list[str], dict[str, str], bool, bool]:
@@ -154,10 +150,11 @@ def load_ep_checkpoint(cls: Any, model_path: str, fd_config: Any, return_numpy: 
 
 def load_composite_checkpoint(model_path: str, cls: Any, fd_config: Any, return_numpy: bool = True) -> StateDict:
     """This rank's weights under EP, TP or rank folders, with the KV scales if the cache is FP8."""
-    if folders := rank_folders(Path(model_path)):
-        if len(folders) != fd_config.parallel_config.tensor_parallel_size:
-            raise LoaderError(f"{model_path} was cut for tp{len(folders)}, and loads with that size only")
-    state_dict = _load_rank(cls, model_path, fd_config, return_numpy)
+    parallel, folders = fd_config.parallel_config, _rank_folders(model_path, fd_config)
+    if folders and not setting(parallel, "use_ep"):
+        state_dict = load_pre_sharded_checkpoint(model_path, parallel.tensor_parallel_rank)
+    else:
+        state_dict = _load_rank(cls, model_path, fd_config, return_numpy)
     if not state_dict:
         raise LoaderError(f"weight not found in {model_path}")
     if setting(fd_config, "quant_config.kv_cache_quant_type") == "float8_e4m3fn":
@@ -219,14 +216,15 @@ def measure_time(prefix: str = "Model loading") -> Callable[[Any], Any]:
     return decorate
 
 
+def _rank_folders(model_path: str, fd_config: Any) -> list[Path]:
+    folders, size = rank_folders(Path(model_path)), fd_config.parallel_config.tensor_parallel_size
+    if folders and len(folders) != size:
+        raise LoaderError(f"{model_path} was cut for tp{len(folders)}, not for tp{size}")
+    return folders
+
+
 def _load_rank(cls: Any, model_path: str, fd_config: Any, return_numpy: bool) -> StateDict:
-    checkpoint, parallel = open_checkpoint(model_path), fd_config.parallel_config
-    stored = checkpoint.rank(parallel.tensor_parallel_size, parallel.tensor_parallel_rank).tensors
-    tensors, actions = v0.by_mappings(stored, cls, fd_config, cut=len(checkpoint.ranks) == 1)
-    if compat.family_knows_better(checkpoint, stored, tensors, actions, fd_config):
-        tensors, actions = plan(checkpoint, placement_of(fd_config)), {}
-        for name in scales_from_file(checkpoint.config, checkpoint.folder):
-            tensors.pop(name, None)
+    tensors, actions = compat.planned(open_checkpoint(model_path), cls, fd_config)
     state_dict = load(tensors, framework="numpy")
     for name, array in state_dict.items():
         value = actions[name](array) if name in actions else array

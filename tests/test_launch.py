@@ -83,4 +83,33 @@ def test_one_nodes_trouble_ends_every_rank_with_its_message(recorded, tmp_path, 
 
 def test_ranks_must_cover_every_expert():
     with pytest.raises(fd.LoaderError, match="no rank holds expert 2, 3 of layer 5"):
-        check_claims([Claim({}, 4, {5: {0, 1}}), Claim({}, 4, {5: {0, 1}})])
+        check_claims([Claim({}, {5: {2, 3}}), Claim({}, {5: {0, 2, 3}}), Claim({}, {})])
+
+
+SERVER = """
+import pathlib, sys
+import paddle, pytest, small_host
+from fd_loader.server import register
+paddle.distributed.init_parallel_env()
+loader = small_host.install(pytest.MonkeyPatch())[0].DefaultModelLoaderV1
+register()
+config = small_host.make_config(pathlib.Path(sys.argv[1]), dp=2, ep=True, rank=int(sys.argv[2]))
+if sys.argv[3:] == ["slots"]:
+    config.eplb_config.redundant_experts_num = 2
+if sys.argv[3:] == ["load"]:
+    config.model_class.load_weights = lambda self, pairs: None
+loader(config.load_config).load_model(config)
+print("serving")
+"""
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [([1], "serving"), ([0], "no rank holds expert 4, 5"), ([1, "slots"], "expert slots"), ([1, "load"], "incomplete")],
+)
+def test_a_servers_ranks_start_or_end_together(recorded, tmp_path, monkeypatch, second, message):
+    monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
+    (script := tmp_path / "server.py").write_text(SERVER)
+    statuses, printed = launch(tmp_path, 1, *([script, recorded("qwen3_moe"), *words] for words in ([0], second)))
+    assert [bool(status) for status in statuses] == [message != "serving"] * 2, printed
+    assert [message in text for text in printed] == [True, True], printed

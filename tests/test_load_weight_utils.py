@@ -68,7 +68,8 @@ def test_rank_folders(tmp_path):
     second = config(tmp_path, 2, 1)
     assert utils.get_model_path(second) == str(tmp_path / "rank1") and second.load_config.is_pre_sharded
     assert_same(arrays(utils.load_pre_sharded_checkpoint(str(tmp_path), 1).items()), {"w": values("w1", 4)})
-    assert_same(utils.load_composite_checkpoint(str(tmp_path), NO_MAPPINGS, second), {"w": values("w1", 4)})
+    state = utils.load_composite_checkpoint(str(tmp_path), NO_MAPPINGS, second)
+    assert_same(arrays(state.items()), {"w": values("w1", 4)})
     with pytest.raises(ValueError, match="tp2"):
         utils.get_model_path(config(tmp_path, 4))
 

@@ -169,10 +169,12 @@ def test_an_unfilled_parameter_is_an_error_that_names_it(host, recorded, tmp_pat
         host.load(write(tmp_path / "model", tensors, CASES[NAME]["config"]), quantization="wint8")
 
 
-def test_redundant_experts_follow_the_live_table(host):
+@pytest.mark.parametrize("name", ["Qwen3MoeForCausalLM", "Novel"])
+def test_redundant_experts_follow_the_live_table(host, name):
     table = paddle.to_tensor([7, 6, 5, 4, 3, 2, 1, 0, 3, 3, 0, 5])
     balancer = SimpleNamespace(get_ep_rank_to_expert_id_list_by_layer=lambda layer: (table, None, None, None))
     layout = {"dp": 2, "ep": True, "rank": 1, "redundant": 4, "balancer": balancer}
+    layout["model_class"] = type(name, (small_host.Qwen3MoeForCausalLM,), {})
     whole = small_host.array(dict(host.load(quantization="wint8").named_parameters())[EXPERTS])
     host.cache()
     for verdict in ("saved", "hit"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,9 +25,8 @@ class Claim(NamedTuple):
     """What one process is about to load."""
 
     fingerprint: dict[str, str]
-    experts: int
-    held: dict[int, set[int]]
-    """The experts that it holds, by layer."""
+    absent: dict[int | str, set[int]]
+    """For each of its MoE layers, the experts that it leaves to the others."""
 
 
 def agree(source: PathLike | Checkpoint, placement: Placement = Placement()) -> Checkpoint:
@@ -51,7 +49,7 @@ def agree(source: PathLike | Checkpoint, placement: Placement = Placement()) -> 
 
 def together(step: Callable[[], tuple[_T, Any]]) -> tuple[_T, list[Any]]:
     """Run a step that gives a result to keep and a report to share. Returns the result and every process's report."""
-    if (launched() or (0, 1))[1] == 1:
+    if _alone():
         kept, report = step()
         return kept, [report]
     try:
@@ -67,14 +65,13 @@ def together(step: Callable[[], tuple[_T, Any]]) -> tuple[_T, list[Any]]:
 
 
 def claim(checkpoint: Checkpoint, shares: Iterable[Share]) -> Claim:
-    held: defaultdict[int, set[int]] = defaultdict(set)
-    count = 0
+    absent: dict[int | str, set[int]] = {}
     for share in shares:
-        count = sum(share.experts.counts)
-        if count and share.placement.role != "attention":
-            for layer in set(share.experts.layers) & set(share.stage_layers):
-                held[layer].update(share.experts.slots(layer))
-    return Claim(_fingerprint(checkpoint) if (launched() or (0, 1))[1] > 1 else {}, count, dict(held))
+        if share.experts.counts and share.placement.role != "attention":
+            for layer in sorted(set(share.experts.layers) & set(share.stage_layers)):
+                left = absent.setdefault(layer, set(range(sum(share.experts.counts))))
+                left.difference_update(share.experts.slots(layer))
+    return Claim({} if _alone() else _fingerprint(checkpoint), absent)
 
 
 def check_claims(claims: Sequence[Claim], *, coverage: bool = True) -> None:
@@ -82,13 +79,16 @@ def check_claims(claims: Sequence[Claim], *, coverage: bool = True) -> None:
         if others := [rank for rank, other in enumerate(claims) if other.fingerprint[aspect] != first]:
             raise LoaderError(f"rank {listing(others)} and rank 0 see different checkpoints: the {aspect} differ")
     if coverage and len(claims) > 1:
-        count = max(each.experts for each in claims)
-        for layer in sorted({layer for each in claims for layer in each.held}):
-            if absent := sorted(set(range(count)).difference(*(each.held.get(layer, ()) for each in claims))):
+        for layer in dict.fromkeys(layer for each in claims for layer in each.absent):
+            if absent := sorted(set.intersection(*(each.absent[layer] for each in claims if layer in each.absent))):
                 raise LoaderError(
                     f"no rank holds expert {listing(absent)} of layer {layer}; "
                     "give all the same EP size and expert map, and each its own EP rank"
                 )
+
+
+def _alone() -> bool:
+    return (launched() or (0, 1))[1] == 1
 
 
 def _fingerprint(checkpoint: Checkpoint) -> dict[str, str]:

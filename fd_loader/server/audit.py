@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,7 +37,9 @@ def auditing(model: Any, *, skip_initializers: bool) -> Iterator[None]:
     finally:
         for _, _, parameter, loader, _ in watched:
             parameter.weight_loader = loader
-    problems = {name: gap for name, layer, _, _, pieces in watched if (gap := _gap(layer, pieces))}
+    # Only a layer with a loader of its own takes pieces. ERNIE-VL passes a shard id for its routers too.
+    fusing = [(name, layer, pieces) for name, layer, _, loader, pieces in watched if inspect.ismethod(loader)]
+    problems = {name: gap for name, layer, pieces in fusing if (gap := _gap(layer, pieces))}
     for name, parameter in model.named_parameters():
         if not parameter._is_initialized() and 0 not in parameter.shape:
             problems.setdefault(name, "never loaded")

@@ -18,9 +18,10 @@ from fd_loader.checkpoint.reading import Checkpoint, Rank, open_checkpoint
 from fd_loader.errors import LoaderError, listing
 from fd_loader.families import family_of
 from fd_loader.io.memory import Array
-from fd_loader.layouts import fastdeploy
+from fd_loader.layouts import fastdeploy, plan
+from fd_loader.planning.kv_scales import scales_from_file
 from fd_loader.runtime.paddle_tensors import materialize
-from fd_loader.server import live
+from fd_loader.server import live, v0
 from fd_loader.server.caching import Verdict
 from fd_loader.server.settings import cache_wanted, placement_of, setting
 from fd_loader.tensor.lazy import LazyTensor
@@ -75,26 +76,24 @@ def _opened(folder: str, stats: object) -> Checkpoint:
     return open_checkpoint(folder)
 
 
-def family_knows_better(
-    checkpoint: Checkpoint,
-    stored: Mapping[str, LazyTensor],
-    tensors: Mapping[str, LazyTensor],
-    actions: Mapping[str, object],
-    fd_config: Any,
-) -> bool:
-    """Whether to plan by the family's rules instead of the class's mappings.
+def planned(checkpoint: Checkpoint, model_class: Any, fd_config: Any) -> v0.Planned:
+    """By the class's mappings, as the caller expects, unless they fall short and the family's rules are known.
 
-    They choose among stacked experts and check rank folders against EP, which mappings cannot. And from Python 3.11
-    on, FastDeploy's own mappings match no layer's weights.
+    Mappings cannot choose among stacked experts, or check rank folders against EP. And from Python 3.11 on,
+    FastDeploy's own match no layer's weights.
     """
-    if not family_of(checkpoint.config):
-        return False
-    parallel = fd_config.parallel_config
-    if setting(parallel, "expert_parallel_size", 1) > 1 and hasattr(parallel, "expert_parallel_rank"):
-        if len(checkpoint.ranks) > 1 or any(tensor.ndim == 3 for tensor in stored.values()):
-            return True
-    uncut = not any(name in actions or tensors[name] is not stored[name] for name in tensors if ".self_attn." in name)
-    return uncut and parallel.tensor_parallel_size > len(checkpoint.ranks)
+    parallel, in_folders = fd_config.parallel_config, len(checkpoint.ranks) > 1
+    stored = checkpoint.rank(parallel.tensor_parallel_size, parallel.tensor_parallel_rank).tensors
+    tensors, actions = v0.by_mappings(stored, model_class, fd_config, cut=not in_folders)
+
+    by_expert = setting(parallel, "expert_parallel_size", 1) > 1 and hasattr(parallel, "expert_parallel_rank")
+    cannot_choose = by_expert and (in_folders or any(tensor.ndim == 3 for tensor in stored.values()))
+    cut = any(name in actions or tensors[name] is not stored[name] for name in tensors if ".self_attn." in name)
+    failed_to_cut = not cut and parallel.tensor_parallel_size > len(checkpoint.ranks)
+    if not family_of(checkpoint.config) or not (cannot_choose or failed_to_cut):
+        return tensors, actions
+    scales = scales_from_file(checkpoint.config, checkpoint.folder)  # `load_kv_cache_scale` adds those
+    return {name: t for name, t in plan(checkpoint, placement_of(fd_config)).items() if name not in scales}, {}
 
 
 def decide(fd_config: Any, cache_path: str = ".cache") -> Verdict | None:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from fd_loader.errors import LoaderError
+from fd_loader.planning.experts import is_stack
 from fd_loader.planning.share import Share
 from fd_loader.sharding.experts import require_equal_shares
 from fd_loader.sharding.packing import ACTIVATION_SCALES
 from fd_loader.sharding.placement import Placement
+from fd_loader.sharding.weights import Weight
 from fd_loader.tensor.lazy import LazyTensor
 
 _EXPERT = re.compile(r"(.*\.experts\.)([0-9]+)(\..*)", re.DOTALL)
@@ -40,9 +42,9 @@ def live_placement(model: Any, placement: Placement) -> Placement:
     for name, layer in layers.items():
         if not placement.redundant_experts:
             require_equal_shares(placement, [layer.num_experts])
-        if (manager := getattr(layer, "redundant_table_manger", None)) is not None:
-            tables.append(tuple(manager.get_ep_rank_to_expert_id_list_by_layer(layer.layer_idx)[0].tolist()))
-        slots = len(tables[-1]) if manager is not None else layer.num_experts + placement.redundant_experts
+        if table := _table(layer):
+            tables.append(table)
+        slots = len(table) or layer.num_experts + placement.redundant_experts
         if layer.num_local_experts * placement.ep_size != slots:
             raise LoaderError(
                 f"{name} has {layer.num_local_experts} expert slots, and {slots} (with {placement.redundant_experts} "
@@ -53,8 +55,38 @@ def live_placement(model: Any, placement: Placement) -> Placement:
         return placement
     count = len(set(tables[0]))
     usual = tuple(slot % count for slot in range(len(tables[0])))
-    table = None if set(tables) == {usual} else tables
-    return replace(placement, redundant_experts=len(usual) - count, expert_map=table)
+    return replace(
+        placement, redundant_experts=len(usual) - count, expert_map=None if set(tables) == {usual} else tables
+    )
+
+
+def absent_experts(model: Any) -> dict[int | str, set[int]]:
+    """For each MoE layer, the experts for which this rank has no slot."""
+    absent: dict[int | str, set[int]] = {}
+    for name, layer in moe_layers(model).items():
+        experts = _table(layer) or range(layer.num_experts)
+        absent[name] = set(experts) - {experts[slot % len(experts)] for slot in live_range(layer)}
+    return absent
+
+
+def _table(layer: Any) -> tuple[int, ...]:
+    """The expert in each slot of all ranks, if a balancer decides that."""
+    manager = getattr(layer, "redundant_table_manger", None)
+    if manager is None:
+        return ()
+    return tuple(manager.get_ep_rank_to_expert_id_list_by_layer(layer.layer_idx)[0].tolist())
+
+
+def unstacked(weight: Weight, share: Share) -> Iterator[Weight]:
+    """A stack's experts under names of their own, which is the only way that FastDeploy's models take them."""
+    if not weight.module or not is_stack(weight):
+        yield weight
+        return
+    block, _, projection = weight.name.rpartition(".")
+    module, slots = replace(weight.module, stacked=False), share.experts.slots(weight.layer)
+    for slot, expert in enumerate(slots):
+        parts = {part: t.select(0, slot) if t.shape[:1] == (len(slots),) else t for part, t in weight.parts.items()}
+        yield Weight(f"{block}.{expert}.{projection}", weight.key, module, parts, {}, weight.layer, expert)
 
 
 def keep_experts(tensors: Mapping[str, LazyTensor], owned: Collection[int]) -> dict[str, LazyTensor]:
@@ -66,10 +98,14 @@ def keep_experts(tensors: Mapping[str, LazyTensor], owned: Collection[int]) -> d
     }
 
 
+def is_rearranged(placement: Placement) -> bool:
+    return bool(placement.redundant_experts) or placement.expert_map is not None
+
+
 def by_slot(tensors: Mapping[str, LazyTensor], share: Share) -> dict[str, LazyTensor]:
     """Number each expert by its slots. The v1 loader knows no table, and puts expert j into slot j."""
     placement = share.placement
-    if not placement.redundant_experts and placement.expert_map is None:
+    if not is_rearranged(placement):
         return dict(tensors)
     renamed = {}
     for name, tensor in tensors.items():

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.layouts import checkpoint as layout
 from fd_loader.layouts.fastdeploy import tied_head
-from fd_loader.planning.kv_scales import scales_from_file
+from fd_loader.planning.experts import is_stack
 from fd_loader.planning.share import Share
-from fd_loader.server.experts import by_slot, keep_experts, live_range, moe_layers
-from fd_loader.server.kv_scales import as_parameters, own_heads_first
-from fd_loader.server.settings import is_prequantized, on_cuda, setting
+from fd_loader.server.experts import by_slot, is_rearranged, keep_experts, live_range, moe_layers, unstacked
+from fd_loader.server.kv_scales import as_parameters, own_heads_first, stored_with_scales, with_live_kv_cache
+from fd_loader.server.settings import is_prequantized, on_cuda
 from fd_loader.sharding.placement import Placement
 from fd_loader.sharding.weights import Weight, apply, translate
 from fd_loader.tensor.lazy import LazyTensor
@@ -32,17 +32,16 @@ class Feed(NamedTuple):
 
 
 def feed(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Placement) -> Feed:
-    if kv_cache := setting(fd_config, "quant_config.kv_cache_quant_type"):
-        checkpoint = checkpoint.with_kv_cache(kv_cache)
+    checkpoint = with_live_kv_cache(checkpoint, fd_config)
     chosen = _planned(model, fd_config, checkpoint, placement) or _whole(model, checkpoint, placement)
     tensors = {**chosen.tensors, **own_heads_first(chosen.tensors, fd_config, placement)}
     return Feed(as_parameters(tensors, model), chosen.pre_sharded)
 
 
 def _planned(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Placement) -> Feed | None:
-    """By the family's rules; None for a model that we do not know well enough."""
+    """By the family's rules; None for a model that we do not know well enough, unless only they will do."""
     proven, in_folders = type(model).__name__ in PROVEN, len(checkpoint.ranks) > 1
-    if not proven and not in_folders:
+    if not (proven or in_folders or is_rearranged(placement)):
         return None
     share = Share(checkpoint, placement, pad_vocab=True)
     ruled = not any(weight.lacks_rule and weight.has_matrix for weight in share.selected)
@@ -65,7 +64,10 @@ def _planned(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Plac
             share.weights.append(replace(tied_head(share), name="lm_head", key="lm_head"))
     if not pre_sharded and in_folders:
         share.weights = [_repeated(weight, share) for weight in share.weights]
-    return Feed(by_slot(layout.tensors(share, orientation=orientation, unfuse=pre_sharded), share), pre_sharded)
+    if stacked := proven and ruled and any(map(is_stack, share.weights)):
+        share.weights = [expert for weight in share.weights for expert in unstacked(weight, share)]
+    tensors = layout.tensors(share, orientation=orientation, unfuse=pre_sharded or stacked)
+    return Feed(by_slot(tensors, share), pre_sharded)
 
 
 def _repeated(local: Weight, share: Share) -> Weight:
@@ -82,8 +84,7 @@ def _repeated(local: Weight, share: Share) -> Weight:
 
 
 def _whole(model: Any, checkpoint: Checkpoint, placement: Placement) -> Feed:
-    rank = checkpoint.rank(placement.tp_size, placement.tp_rank)
-    tensors = {**rank.tensors, **scales_from_file(checkpoint.config, rank.folder, checkpoint.folder)}
+    tensors = stored_with_scales(checkpoint, placement)
     if placement.ep_size > 1 and (layers := moe_layers(model).values()):
         return Feed(keep_experts(tensors, {number for layer in layers for number in live_range(layer)}))
     return Feed(tensors)

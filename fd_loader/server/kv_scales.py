@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from fd_loader.checkpoint.reading import Checkpoint
+from fd_loader.io.memory import Array
+from fd_loader.planning.kv_scales import scales_from_file
 from fd_loader.server.settings import on_cuda, setting
 from fd_loader.sharding.modules import Span
 from fd_loader.sharding.placement import Placement
-from fd_loader.tensor.lazy import LazyTensor, from_array
+from fd_loader.tensor.filler import Filler
+from fd_loader.tensor.lazy import LazyTensor, compute
 
 _NAME = re.compile(
     r"(?:.*\.)?((?:layers|mtp_block)\.[0-9]+\.self_attn)\.cache([kv])_matmul\.activation_(scale|zero_point)"
 )
+
+
+def with_live_kv_cache(checkpoint: Checkpoint, fd_config: Any) -> Checkpoint:
+    """A server's flags can ask for a type of KV cache of which `config.json` knows nothing."""
+    kind = setting(fd_config, "quant_config.kv_cache_quant_type")
+    return checkpoint.with_kv_cache(kind) if kind else checkpoint
+
+
+def stored_with_scales(checkpoint: Checkpoint, placement: Placement) -> dict[str, LazyTensor]:
+    """All that the rank starts from, uncut."""
+    rank = checkpoint.rank(placement.tp_size, placement.tp_rank)
+    return {**rank.tensors, **scales_from_file(checkpoint.config, rank.folder, checkpoint.folder)}
 
 
 def own_heads_first(tensors: Mapping[str, LazyTensor], fd_config: Any, placement: Placement) -> dict[str, LazyTensor]:
@@ -32,14 +49,24 @@ def own_heads_first(tensors: Mapping[str, LazyTensor], fd_config: Any, placement
     channel_wise = kind == "int8" or setting(fd_config, "quant_config.is_channel_wise")
     scales = {}
     for name in filter(_NAME.fullmatch, tensors):
-        values = tensors[name].numpy().reshape(-1)
-        if values.size in (heads, heads * head_size):
-            values = values.reshape(heads, -1)[own.start : own.stop].reshape(-1)
+        places = np.arange(math.prod(tensors[name].shape))
+        if places.size in (heads, heads * head_size):
+            places = places.reshape(heads, -1)[own.start : own.stop].reshape(-1)
         if channel_wise:
-            scales[name] = from_array(np.repeat(values, len(own) * head_size // values.size))
-        else:
-            scales[name] = from_array(np.resize(values, heads) if values.size <= heads else values)
+            places = np.repeat(places, len(own) * head_size // places.size)
+        elif places.size <= heads:
+            places = np.resize(places, heads)
+        scales[name] = _gathered(tensors[name], places)
     return scales
+
+
+def _gathered(tensor: LazyTensor, places: Array) -> LazyTensor:
+    """Lazy, so that the cache sees these bytes being read, and notices when they change."""
+
+    def run(filler: Filler, out: Array) -> None:
+        out[...] = filler.fetch(tensor).reshape(-1)[places]
+
+    return compute(run, [tensor], [(places.shape, tensor.dtype)])[0]
 
 
 def as_parameters(tensors: Mapping[str, LazyTensor], model: Any) -> dict[str, LazyTensor]:

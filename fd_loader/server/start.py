@@ -7,63 +7,92 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import paddle
 
 from fd_loader.cache.entry import DamagedError, Entry
-from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
+from fd_loader.checkpoint.reading import open_checkpoint
 from fd_loader.errors import LoaderError, listing
 from fd_loader.io.progress import Advance, first_on_node
-from fd_loader.runtime.launch import check_claims, claim, together
+from fd_loader.runtime.launch import Claim, check_claims, claim, together
 from fd_loader.runtime.loading import stream
 from fd_loader.server import live, v0
 from fd_loader.server.audit import auditing
 from fd_loader.server.caching import Verdict
-from fd_loader.server.experts import live_placement
-from fd_loader.server.feed import PROVEN, feed
+from fd_loader.server.experts import absent_experts, live_placement
+from fd_loader.server.feed import PROVEN, Feed, feed
+from fd_loader.server.mappings import Action
 from fd_loader.server.settings import on_cuda, option, placement_of, reading_options
 from fd_loader.tensor.lazy import LazyTensor
 
 log = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
 
-class Rebuild(Exception):
-    """The model was built for a verdict that no longer holds, and must be built again."""
+
+class Rebuild(BaseException):
+    """The model was built for a verdict that no longer holds, and must be built again. Other ranks need not know."""
 
 
 class Start:
+    """Ranks meet three times: once opened, once planned, once loaded. If one has refused by then, all raise."""
+
     def __init__(self, fd_config: Any, *, cacheable: bool) -> None:
         self._began = time.perf_counter()
         self._fd_config = fd_config
         self._cacheable = cacheable
-        self._options = reading_options(fd_config.load_config)
-        self._placement = placement_of(fd_config)
-        self._checkpoint = self._open()
-        self.verdict = Verdict(fd_config, self._checkpoint, self._placement, cacheable)
+        self._planned = False
+        self._feed: Feed | None = None
+        _agreed(self._open)
 
     def load_v1(self, model: Any, final_pass: Callable[[Any, Any], None]) -> None:
-        placement = live_placement(model, self._placement)
-        if placement != self._placement:
-            was_hit, self._placement = self.verdict.entry is not None, placement
-            self.verdict = Verdict(self._fd_config, self._checkpoint, placement, self._cacheable)
-            if was_hit != (self.verdict.entry is not None):
+        if not self._planned:
+            built_for_hit, self._planned = self.verdict.entry is not None, True
+            _agreed(lambda: self._plan_v1(model))
+            if built_for_hit != (self.verdict.entry is not None):
                 raise Rebuild
-        if self.verdict.entry:
-            self._report(self._restore(model, self.verdict.entry))
-            return
-        tensors, pre_sharded = feed(model, self._fd_config, self._checkpoint, placement)
+        entry = self.verdict.entry
+        self._finish(lambda: self._restore(model, entry) if entry else self._fill_v1(model, final_pass))
+
+    def load_v0(self, model: Any, model_class: Callable[[], Any]) -> None:
+        def plan() -> tuple[v0.Planned, Claim]:
+            placement = live_placement(model, self._placement)
+            planned = v0.planned(self._checkpoint, placement, model_class, self._fd_config)
+            return planned, Claim({}, absent_experts(model))
+
+        tensors, actions = _agreed(plan)
+        self._finish(lambda: self._fill_v0(model, tensors, actions))
+
+    def _open(self) -> tuple[None, Claim]:
+        self._options = reading_options(self._fd_config.load_config)
+        self._placement = placement_of(self._fd_config)
+        self._checkpoint = open_checkpoint(self._fd_config.model_config.model)
+        self._checkpoint.rank(self._placement.tp_size, self._placement.tp_rank)
+        self.verdict = Verdict(self._fd_config, self._checkpoint, self._placement, self._cacheable)
+        return None, claim(self._checkpoint, [])
+
+    def _plan_v1(self, model: Any) -> tuple[None, Claim]:
+        if (placement := live_placement(model, self._placement)) != self._placement:
+            self._placement = placement
+            self.verdict = Verdict(self._fd_config, self._checkpoint, placement, self._cacheable)
+        if not self.verdict.entry:
+            self._feed = feed(model, self._fd_config, self._checkpoint, placement)
+        return None, Claim({}, absent_experts(model))
+
+    def _fill_v1(self, model: Any, final_pass: Callable[[Any, Any], None]) -> Mapping[str, LazyTensor]:
+        tensors, pre_sharded = self._feed or feed(model, self._fd_config, self._checkpoint, self._placement)
         overwritten = type(model).__name__ in PROVEN and on_cuda()
         with self.verdict.saving(model) as recorder, auditing(model, skip_initializers=overwritten):
             pairs = stream(tensors, progress=_engine_bar(tensors), observer=recorder, **self._options)
             with closing(pairs), _pre_sharded(self._fd_config.load_config, pre_sharded):
                 model.load_weights(pairs)
             final_pass(model, self._fd_config)
-        self._report(tensors)
+        return tensors
 
-    def load_v0(self, model: Any, model_class: Callable[[], Any]) -> None:
-        placement = live_placement(model, self._placement)
-        tensors, actions = v0.planned(self._checkpoint, placement, model_class, self._fd_config)
+    def _fill_v0(
+        self, model: Any, tensors: Mapping[str, LazyTensor], actions: Mapping[str, Action]
+    ) -> Mapping[str, LazyTensor]:
         state = v0.OnDemand(tensors, actions, self._options["threads"], _engine_bar(tensors))
         try:
             model.set_state_dict(state)
@@ -74,20 +103,7 @@ class Start:
             raise LoaderError(
                 f"{type(model).__name__} loads nothing with the v0 loader, leaving {names}; use default_v1"
             )
-        self._report(tensors)
-
-    def _open(self) -> Checkpoint:
-        def step() -> tuple[Checkpoint, Any]:
-            checkpoint = open_checkpoint(self._fd_config.model_config.model)
-            checkpoint.rank(self._placement.tp_size, self._placement.tp_rank)
-            return checkpoint, claim(checkpoint, []) if shared else None
-
-        shared = paddle.distributed.is_initialized()
-        if not shared:
-            return step()[0]
-        checkpoint, claims = together(step)
-        check_claims(claims)
-        return checkpoint
+        return tensors
 
     def _restore(self, model: Any, entry: Entry) -> Mapping[str, LazyTensor]:
         tensors = entry.tensors()
@@ -102,11 +118,24 @@ class Start:
             raise Rebuild from None
         return tensors
 
-    def _report(self, tensors: Mapping[str, LazyTensor]) -> None:
-        size, seconds = sum(tensor.nbytes for tensor in tensors.values()), time.perf_counter() - self._began
-        log.info(
-            "loaded %d bytes in %.2f s (%.2f GB/s); cache: %s", size, seconds, size / seconds / 1e9, self.verdict.text
-        )
+    def _finish(self, fill: Callable[[], Mapping[str, LazyTensor]]) -> None:
+        def step() -> tuple[None, Claim]:
+            size = sum(tensor.nbytes for tensor in fill().values())
+            seconds = time.perf_counter() - self._began
+            speed = size / seconds / 1e9
+            log.info("loaded %d bytes in %.2f s (%.2f GB/s); cache: %s", size, seconds, speed, self.verdict.text)
+            return None, Claim({}, {})
+
+        _agreed(step)
+
+
+def _agreed(step: Callable[[], tuple[_T, Claim]]) -> _T:
+    """The step's result, once it has succeeded on every rank and their claims fit together."""
+    if not paddle.distributed.is_initialized():
+        return step()[0]
+    result, claims = together(step)
+    check_claims(claims)
+    return result
 
 
 @contextmanager

@@ -15,13 +15,12 @@ from fd_loader.errors import LoaderError
 from fd_loader.io.memory import MiB
 from fd_loader.io.progress import Advance
 from fd_loader.layouts import checkpoint as layout
-from fd_loader.planning.kv_scales import scales_from_file
 from fd_loader.planning.share import Share
 from fd_loader.runtime.loading import load
 from fd_loader.runtime.paddle_tensors import from_numpy
 from fd_loader.server import mappings
 from fd_loader.server.experts import keep_experts
-from fd_loader.server.kv_scales import own_heads_first
+from fd_loader.server.kv_scales import own_heads_first, stored_with_scales, with_live_kv_cache
 from fd_loader.server.mappings import Action
 from fd_loader.server.settings import setting
 from fd_loader.sharding.modules import InexactCutError
@@ -38,12 +37,10 @@ _OUTPUT_PROJECTION = re.compile(r".*\.([0-9]+)\.self_attn\.o_proj\.\w+")
 
 def planned(checkpoint: Checkpoint, placement: Placement, model_class: Callable[[], Any], fd_config: Any) -> Planned:
     """By the family's rules where they cover the checkpoint, and else by the model class's own mappings."""
-    if kv_cache := setting(fd_config, "quant_config.kv_cache_quant_type"):
-        checkpoint = checkpoint.with_kv_cache(kv_cache)
+    checkpoint = with_live_kv_cache(checkpoint, fd_config)
     share = Share(checkpoint, placement)
     if share.survey.no_rules or not _can_cut(share):
-        rank = checkpoint.rank(placement.tp_size, placement.tp_rank)
-        whole = {**rank.tensors, **scales_from_file(checkpoint.config, rank.folder, checkpoint.folder)}
+        whole = stored_with_scales(checkpoint, placement)
         tensors, actions = by_mappings(whole, model_class(), fd_config, cut=len(checkpoint.ranks) == 1)
     else:
         tensors, actions = layout.tensors(share), {}
