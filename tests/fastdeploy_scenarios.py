@@ -84,6 +84,19 @@ def changed(recorded, folder, name, tensors=(), without=(), **config):
     return write(folder, stored | dict(tensors), {**CASES[name]["config"], **config})
 
 
+@pytest.fixture(autouse=True)
+def rope_scaling(monkeypatch):
+    """An older FastDeploy's DeepSeek takes it for granted."""
+    if not PRE_SHARDS:
+        from fastdeploy.model_executor.models.deepseek_v3 import DeepseekV3ForCausalLM as Model
+
+        def build(self, fd_config, build=Model.__init__):
+            fd_config.model_config.rope_scaling = {"factor": 40, "original_max_position_embeddings": 4096}
+            build(self, fd_config)
+
+        monkeypatch.setattr(Model, "__init__", build)
+
+
 @pytest.fixture
 def verdict(caplog):
     caplog.set_level(logging.INFO, "fd_loader")
@@ -135,7 +148,7 @@ def test_v0(recorded, run):
 
 
 def test_v0_loading_nothing_is_an_error(recorded):
-    with pytest.raises(LoaderError, match="loads nothing with the v0 loader"):
+    with pytest.raises(LoaderError, match="loads nothing with the v0 loader" if PRE_SHARDS else "lacks"):
         loaded(recorded("deepseek_v3"), load_choices="default")
 
 
@@ -161,6 +174,8 @@ def test_sequence_parallel_quantized_torch_models_load_although_stock_cannot(rec
 @pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "ernie4_5_moe_paddle"])
 @pytest.mark.parametrize("run", [{"tp": 2, "rank": 1}, {"tp": 2, "dp": 2, "ep": True, "rank": 3}])
 def test_block_fp8_checkpoints(recorded, tmp_path, name, run):
+    if not PRE_SHARDS and ("ep" in run or name == "deepseek_v3"):
+        pytest.skip("this FastDeploy needs a GPU build's DeepEP for FP8 experts, and ignores modules_to_not_convert")
     tensors = read_back(recorded(name))
     for key in [key for key in tensors if "_proj" in key and "_a_proj" not in key]:
         if name.endswith("paddle"):
@@ -223,16 +238,24 @@ def test_redundant_experts_are_refused_where_the_layer_has_no_slots(recorded):
         loaded(recorded("ernie4_5_moe_paddle"), dp=2, ep=True, rank=1, worker_args=eplb)
 
 
+FP8_KV = {
+    "quantization": "mix_quant",
+    "dense_quant_type": "wint8",
+    "moe_quant_type": "wint8",
+    "kv_cache_quant_type": "float8_e4m3fn",
+}
+
+
+def divide(divisor, number):
+    """A CPU has no 16-bit division."""
+    return paddle.scale(divisor.cast("float32").reciprocal(), number).cast(divisor.dtype)
+
+
 @pytest.mark.parametrize("load_choices", ["default_v1", "default"])
 @pytest.mark.parametrize("value", [[0.5, 0.25], 0.25])
 def test_each_rank_gets_its_own_kv_scales(recorded, tmp_path, monkeypatch, cache, verdict, load_choices, value):
-    # A CPU has no 16-bit division.
-    monkeypatch.setattr(
-        paddle.Tensor, "__rtruediv__", lambda x, y: paddle.scale(x.cast("float32").reciprocal(), y).cast(x.dtype)
-    )
-    mix = {"quantization": "mix_quant", "dense_quant_type": "wint8", "moe_quant_type": "wint8"}
-    settings = {**mix, "kv_cache_quant_type": "float8_e4m3fn"}
-    folder = changed(recorded, tmp_path / "m", "ernie4_5_moe_paddle", quantization_config=settings)
+    monkeypatch.setattr(paddle.Tensor, "__rtruediv__", divide)
+    folder = changed(recorded, tmp_path / "m", "ernie4_5_moe_paddle", quantization_config=FP8_KV)
     write_json(folder / "kv_cache_scale.json", kv_scales(2, value))
     model = cpu_host.load(folder, tp=2, rank=1, load_choices=load_choices)
     attention = model.ernie.layers[1].self_attn.attn
@@ -242,6 +265,16 @@ def test_each_rank_gets_its_own_kv_scales(recorded, tmp_path, monkeypatch, cache
         shutil.rmtree(cache)
         assert main(["cache", "build", str(folder), "--quantization", "none", "--arch", "80", "-tp", "2"]) == 0
         assert loaded(folder, tp=2, rank=1) == digests(model) and verdict() == "hit"
+
+
+def test_edited_kv_scales_among_the_weights_are_a_miss(recorded, tmp_path, monkeypatch, cache, verdict):
+    monkeypatch.setattr(paddle.Tensor, "__rtruediv__", divide)
+    for magnitude in (224, 112):
+        scales = dict.fromkeys(kv_scales(2, 1), np.full(2, magnitude, np.float32))
+        folder = changed(recorded, tmp_path / "m", "ernie4_5_moe_paddle", scales, quantization_config=FP8_KV)
+        attention = cpu_host.load(folder).ernie.layers[1].self_attn.attn
+        assert attention.cache_v_scale.cast("float32").tolist() == [448 / magnitude] * 2
+        assert verdict().endswith("), saved")
 
 
 def with_draft(recorded, folder, name):
@@ -269,10 +302,11 @@ def with_draft(recorded, folder, name):
     )
 
 
-def load_draft(folder, **run):
+def load_draft(folder, draft_folder=None, **run):
     """As FastDeploy's MTP proposer does, after the main model."""
     main_model, config = cpu_host.load(folder, **run), cpu_host.make_config(folder, **run)
     model = config.model_config
+    model.model = str(draft_folder or folder)
     model.architectures[0] = model.architectures[0].replace("Moe", "MTP")
     model.start_layer_index, model.num_hidden_layers = model.num_hidden_layers, 1
     model.pretrained_config.prefix_name = "model"
@@ -297,6 +331,26 @@ def test_draft_models(recorded, tmp_path, monkeypatch, verdict, name):
             main(["cache", "build", str(folder), "--quantization", "wint8", "--arch", "80", "-tp", "2", "--draft"]) == 0
         )
         assert load_draft(folder, **run) == right and verdict() == "hit"
+
+
+@recent
+@pytest.mark.parametrize("shared", [False, True], ids=["own cache", "shared cache"])
+def test_a_draft_in_a_folder_of_its_own(recorded, tmp_path, monkeypatch, capsys, verdict, shared):
+    name, run = "ernie4_5_moe_paddle", {"quantization": "wint8"}
+    mixed, folder = with_draft(recorded, tmp_path / "mixed", name), changed(recorded, tmp_path / "m", name)
+    draft = {key: array for key, array in read_back(mixed).items() if ".mtp_" in key}
+    write(folder / "mtp", draft, CASES[name]["config"])
+    right = load_draft(mixed, **run)
+    monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
+    monkeypatch.setenv("FD_LOADER_CACHE_DIR", str(tmp_path / "cache") if shared else "")
+    assert main(["cache", "build", str(folder), "--quantization", "wint8", "--arch", "80", "--draft"]) == 0
+    for given in (folder / "mtp", folder):
+        assert load_draft(folder, given, **run) == right and verdict() == "hit"
+
+    write(folder / "mtp", {key: -array for key, array in draft.items()}, CASES[name]["config"])
+    capsys.readouterr()
+    assert main(["cache", "prune", str(folder), "--json"]) == 0
+    assert [row["quantization"] for row in json.loads(capsys.readouterr().out)["entries"]] == ["wint8, draft"]
 
 
 @pytest.fixture
@@ -373,3 +427,123 @@ def test_load_weight_utils_has_every_public_function_with_its_signature():
     for name, function in inspect.getmembers(theirs, inspect.isfunction):
         if Path(function.__code__.co_filename) == Path(theirs.__file__):
             assert parameters(getattr(ours, name))[: len(parameters(function))] == parameters(function)
+
+
+def resized(folder, name, vocab_size=1024, inner=512, dtype="bfloat16", **config):
+    """A recorded model with another vocabulary, expert width or stored type."""
+    config = {**CASES[name]["config"], "vocab_size": vocab_size, **config}
+    if "moe_intermediate_size" in config:
+        config["moe_intermediate_size"] = inner
+    tensors = {}
+    for key, (stored, shape) in CASES[name]["tensors"].items():
+        if "embed_tokens" in key or "lm_head" in key:
+            shape = [vocab_size, shape[1]] if shape[1] == config["hidden_size"] else [shape[0], vocab_size]
+        elif "experts." in key:
+            shape = [size if size == config["hidden_size"] else size * inner // 512 for size in shape]
+        if "lm_head" not in key or not config["tie_word_embeddings"]:
+            tensors[key] = make_tensor(key, dtype if stored == "bfloat16" else stored, shape)
+    return write(folder, tensors, config)
+
+
+@recent
+@pytest.mark.parametrize("in_folders", [False, True], ids=["whole", "rank folders"])
+@pytest.mark.parametrize(
+    ("name", "sizes", "run"),
+    [
+        ("qwen3", {"vocab_size": 1000, "tie_word_embeddings": False}, {"tp": 8, "rank": 7, "quantization": "wint4"}),
+        ("qwen2", {"vocab_size": 900, "tie_word_embeddings": False}, {"tp": 4, "rank": 2, "quantization": None}),
+        ("qwen2", {"tie_word_embeddings": True, "dtype": "float16"}, {"tp": 4, "rank": 1, "quantization": "wfp8afp8"}),
+        ("qwen3", {"vocab_size": 1000, "tie_word_embeddings": False}, {"tp": 1, "rank": 0, "quantization": "wint8"}),
+        ("qwen3_moe", {"inner": 320}, {"tp": 4, "rank": 3, "quantization": "block_wise_fp8"}),
+        ("glm4_moe", {"inner": 192, "vocab_size": 1000}, {"tp": 8, "rank": 5, "quantization": "block_wise_fp8"}),
+        ("deepseek_v3", {"inner": 192, "dtype": "float16"}, {"tp": 2, "rank": 1, "quantization": "block_wise_fp8"}),
+        ("ernie4_5_moe_paddle", {"vocab_size": 1000, "inner": 256}, {"tp": 4, "rank": 3, "quantization": "wint4"}),
+        ("ernie4_5_moe_torch", {"inner": 128}, {"tp": 4, "dp": 2, "ep": True, "rank": 6, "quantization": "wint4"}),
+    ],
+)
+def test_other_sizes_by_every_route(tmp_path, monkeypatch, verdict, name, sizes, run, in_folders):
+    folder = resized(tmp_path / "m", name, **sizes)
+    right = by_stock(folder, **run)
+    if in_folders:
+        words = ["-tp", str(run["tp"]), *["--enable-expert-parallel"] * run.get("ep", False)]
+        assert main(["shard", str(folder), str(tmp_path / "cut"), *words]) == 0
+        folder = tmp_path / "cut"
+    monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
+    assert loaded(folder, **run) == right and verdict().endswith("), saved")
+    assert loaded(folder, **run) == right and verdict() == "hit"
+    shutil.rmtree(folder / ".cache")
+    assert main(["cache", "build", str(folder), *flags({"dp": 1, "ep": False, "sequence_parallel": False, **run})]) == 0
+    assert loaded(folder, **run) == right and verdict() == "hit"
+
+
+@recent
+@pytest.mark.parametrize("quantization", ["wint4", "block_wise_fp8"])
+def test_a_float16_server(recorded, tmp_path, monkeypatch, verdict, quantization):
+    folder = changed(recorded, tmp_path, "ernie4_5_moe_paddle", dtype="float16")
+    run = {"tp": 2, "dp": 1, "ep": False, "rank": 1, "sequence_parallel": False, "quantization": quantization}
+    right = by_stock(folder, dtype="float16", **run)
+    assert right["ernie.norm.weight"][0] == "float16" and loaded(folder, dtype="float16", **run) == right
+    monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
+    assert main(["cache", "build", str(folder), *flags(run)]) == 0
+    assert loaded(folder, dtype="float16", **run) == right and verdict() == "hit"
+
+
+def ernie_vl(recorded, folder):
+    """The recorded ERNIE with eight image experts, a second router, and a vision tower of one block."""
+    name, mlp, width = "ernie4_5_moe_paddle", "ernie.layers.1.mlp", 64
+    shapes = {f"{mlp}.gate.weight_1": (384, 8), f"{mlp}.moe_statics.e_score_correction_bias": (2, 8)}
+    for expert in range(8, 16):
+        shapes[f"{mlp}.experts.{expert}.up_gate_proj.weight"] = (384, 256)
+        shapes[f"{mlp}.experts.{expert}.down_proj.weight"] = (128, 384)
+    block, resampler, merged = "vision_model.blocks.0", "ernie.resampler_model", 4 * width
+    layers = {f"{block}.{norm}": (width,) for norm in ("norm1", "norm2")} | {"vision_model.ln": (width,)}
+    layers |= {f"{block}.attn.qkv": (width, 3 * width), f"{block}.attn.proj": (width, width)}
+    layers |= {f"{block}.mlp.fc1": (width, merged), f"{block}.mlp.fc2": (merged, width)}
+    for stage, inputs in (("spatial", merged), ("temporal", 2 * merged)):
+        parts = {0: (inputs, merged), 2: (merged, merged), 3: (merged,)}
+        layers |= {f"{resampler}.{stage}_linear.{index}": shape for index, shape in parts.items()}
+    for key, shape in (layers | {f"{resampler}.mlp": (merged, 384)}).items():
+        shapes |= {f"{key}.weight": shape, f"{key}.bias": shape[-1:]}
+    shapes |= {"vision_model.patch_embed.proj.weight": (3 * 14 * 14, width), f"{resampler}.after_norm.weight": (384,)}
+    vision = {"depth": 1, "embed_dim": width, "hidden_size": width, "hidden_act": "quick_gelu", "mlp_ratio": 4}
+    return changed(
+        recorded,
+        folder,
+        name,
+        {key: make_tensor(key, "bfloat16", shape) for key, shape in shapes.items()},
+        architectures=["Ernie4_5_VLMoeForConditionalGeneration"],
+        model_type="ernie4_5_moe_vl",
+        moe_num_experts=[8, 8],
+        moe_intermediate_size=[512, 128],
+        spatial_conv_size=2,
+        temporal_conv_size=2,
+        im_patch_id=1000,
+        vision_config=vision | {"num_heads": 4, "in_channels": 3, "patch_size": 14, "spatial_merge_size": 2},
+    )
+
+
+@recent
+@pytest.mark.parametrize("run", [{}, {"tp": 2, "rank": 1}, {"dp": 4, "ep": True, "rank": 2, "quantization": "wint4"}])
+def test_ernie_vl(recorded, tmp_path, monkeypatch, verdict, run):
+    group = paddle.distributed.communication.group.Group(1, 0, [0, 1])  # a cut vision tower asks Paddle for it
+    groups = SimpleNamespace(get_model_parallel_rank=lambda: run.get("rank", 0), get_model_parallel_group=lambda: group)
+    monkeypatch.setattr(paddle.distributed.fleet, "get_hybrid_communicate_group", lambda: groups)
+    for module in ("layers.mpu.mp_layers", "utils.sequence_parallel_utils"):
+        monkeypatch.setattr(f"paddle.distributed.fleet.{module}.is_fused_matmul_bias_supported", lambda: True)
+    folder = ernie_vl(recorded, tmp_path)
+    right = by_stock(folder, **run)
+    monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
+    assert loaded(folder, **run) == right and verdict().endswith("), saved")
+    assert loaded(folder, **run) == right and verdict() == "hit"
+
+
+@pytest.mark.parametrize("run", [{}, {"tp": 2, "rank": 1}, {"tp": 2, "dp": 2, "ep": True, "rank": 2}])
+def test_stacked_experts(recorded, tmp_path, run):
+    stored, prefix = read_back(recorded("qwen3_moe")), "model.layers.1.mlp.experts"
+    gate, up, down = (
+        np.stack([stored.pop(f"{prefix}.{expert}.{name}_proj.weight") for expert in range(8)])
+        for name in ("gate", "up", "down")
+    )
+    stored |= {f"{prefix}.gate_up_proj": np.concatenate([gate, up], 1), f"{prefix}.down_proj": down}
+    folder = write(tmp_path, stored, CASES["qwen3_moe"]["config"])
+    assert loaded(folder, quantization="wint8", **run) == by_stock(recorded("qwen3_moe"), quantization="wint8", **run)

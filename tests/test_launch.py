@@ -51,8 +51,9 @@ def test_two_nodes_of_two_ranks_run_a_moe_layer_with_redundant_experts(recorded,
         for expert in np.argsort(row)[-2:]:
             gate, up, down = (stored[f"experts.{expert}.{n}_proj.weight"] for n in ("gate", "up", "down"))
             expected[token] += row[expert] * (down @ (gate @ x / (1 + np.exp(-gate @ x)) * (up @ x)))
+    rounding = 1e-4 * np.abs(expected).max()  # in float32, an output near zero is the difference of large terms
     for rank in range(4):
-        np.testing.assert_allclose(np.load(tmp_path / f"{rank}.npy"), expected, rtol=1e-3, atol=1e-5)
+        np.testing.assert_allclose(np.load(tmp_path / f"{rank}.npy"), expected, atol=rounding)
     assert sum("Loading" in text for text in printed) == 2
 
 
