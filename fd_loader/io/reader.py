@@ -83,6 +83,8 @@ class Reader:
     """Reads for one load, from any number of threads."""
 
     def __init__(self, observer: Observer | None = None) -> None:
+        self.cold = False
+        """Whether the latest large read was not in the page cache."""
         self._observer = observer
         self._lock = threading.Lock()
         self._recent: dict[File, _Handle] = {}
@@ -96,7 +98,9 @@ class Reader:
         size = len(out)
         try:
             handle = self._recent.get(file) or self._open(file)
-            cold = size >= _DIRECT_FROM and not handle.residency.holds(offset + size // 2)
+            cold = False
+            if size >= _DIRECT_FROM:
+                cold = self.cold = not handle.residency.holds(offset + size // 2)
             if not (cold and self._storage.fast and self._read_direct(handle, offset, out)):
                 _read_buffered(handle, file, offset, out)
         except OSError as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial, update_wrapper
 from typing import Any
@@ -68,6 +69,7 @@ class ExpertStore:
         self._threads = positive("threads", threads, THREADS)
         self._filler = Filler()
         self._filler.allocator = Allocator(spare=2 * largest)  # an evicted expert's pages go to the next one
+        self._crew = self._filler.crew = ThreadPoolExecutor(self._threads, "fd_loader")
         fetch = partial(_fetch, named, self._filler, framework, self._place, self._threads)
         self._cache = ExpertCache(self.sizes, self.budget, fetch)
 
@@ -141,6 +143,7 @@ class ExpertStore:
     def close(self) -> None:
         """Stop prefetching, drop the experts and close the files. Tensors that were handed out stay valid."""
         self._cache.close()
+        self._crew.shutdown()
         self._filler.reader.close()
         self._filler.allocator.close()
 

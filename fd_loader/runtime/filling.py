@@ -20,10 +20,12 @@ from fd_loader.runtime.upload import Transfer, located_slabs
 from fd_loader.runtime.upload import upload as upload_through_ring
 from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor
+from fd_loader.tensor.pieces import PIECE
 from fd_loader.tensor.pipeline import Pipeline
 
 UPLOAD_VARIABLE = "FD_LOADER_UPLOAD"
 _SLAB = 32 * MiB
+_SMALLEST_TASK = MiB
 
 
 def fill(
@@ -49,7 +51,8 @@ def fill(
             elsewhere.append((name, tensor, out))
     drivers = {device: CudaDriver(device) for device in on_cuda}
 
-    with reporting(progress, "Loading", sum(tensor.nbytes for _, tensor, _ in jobs)) as advance:
+    total = sum(tensor.nbytes for _, tensor, _ in jobs)
+    with reporting(progress, "Loading", total) as advance:
         Pipeline(
             on_host,
             filler,
@@ -57,6 +60,7 @@ def fill(
             finish=lambda batch: advance(batch.nbytes),
             threads=threads,
             memory_limit=1 << 62,  # the destinations exist already
+            task_size=min(PIECE, max(_SMALLEST_TASK, total // 6)),  # a small job is shared out too
         ).run()
         for device, transfers in on_cuda.items():
             stream = paddle_side().cuda_stream(device)

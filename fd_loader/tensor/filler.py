@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Iterable
+from concurrent.futures import Executor
 from types import TracebackType
 
 from fd_loader.io.files import File
@@ -25,6 +26,8 @@ class Filler:
 
     def __init__(self, observer: Observer | None = None) -> None:
         self.reader = Reader(observer)
+        self.crew: Executor | None = None
+        """Waiting threads, for an owner whose many jobs are each too short to start their own."""
         self.allocator = Allocator()
         self._staging: list[Array] = []
         self._lock = threading.Lock()

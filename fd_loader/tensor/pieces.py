@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import cast
 
 from fd_loader.io.files import File
+from fd_loader.io.libc import PAGE
 from fd_loader.io.memory import Array, MiB, raw
 from fd_loader.tensor.dtypes import BYTE
 from fd_loader.tensor.lazy import Concat, LazyTensor, View, file_views
@@ -22,8 +23,12 @@ _GAP = 256 << 10  # reading through a smaller gap is cheaper than another reques
 Piece = tuple[View, Array]
 
 
-def pieces(tensor: LazyTensor, out: Array) -> Iterator[Piece]:
-    """Views that together fill `out`, each with its window. A view of a file is one request, of at most `PIECE`."""
+def pieces(tensor: LazyTensor, out: Array, run_size: int = PIECE) -> Iterator[Piece]:
+    """Views that together fill `out`, each with its window. A view of a file is one request, of at most `PIECE`.
+
+    Bytes that are read as they lie are cut into equal runs of at most `run_size`.
+    """
+    run_size = min(run_size, PIECE)
     for view, window in tensor.placed(out):
         if not window.size:
             continue
@@ -32,12 +37,14 @@ def pieces(tensor: LazyTensor, out: Array) -> Iterator[Piece]:
         elif not (view.is_verbatim and window.flags.c_contiguous):
             order = _storage_order(view)
             yield from _strided(cast(View, view.permute(*order)), window.transpose(order))
-        elif window.nbytes <= PIECE:
+        elif window.nbytes <= run_size:
             yield view, window
         else:
             data = raw(window)
-            for start in range(0, len(data), PIECE):
-                run = data[start : start + PIECE]
+            step = -(-len(data) // -(-len(data) // run_size))
+            step = min(run_size, step + -step % PAGE)
+            for start in range(0, len(data), step):
+                run = data[start : start + step]
                 yield View(view.source, view.offset + start, run.shape, BYTE), run
 
 

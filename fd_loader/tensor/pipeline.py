@@ -11,6 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -99,14 +100,16 @@ class Pipeline(Generic[K]):
         finish: Callable[[Batch[K]], object] | None = None,
         threads: int | None = None,
         memory_limit: int | None = None,
+        task_size: int = PIECE,
     ) -> None:
+        self._task_size = task_size
         self._most_threads = positive("threads", threads, THREADS)
         self._limit = positive("memory_limit", memory_limit, MEMORY_LIMIT)
         self._cores = _Cores()
         self._filler = filler
         self._allocate = allocate or (lambda batch: [filler.empty_like(tensor) for tensor in batch.tensors])
         self._finish = finish
-        self._batches = batched(items, min(PIECE, self._limit // 4))
+        self._batches = batched(items, min(task_size, self._limit // 4))
         self._upcoming = next(self._batches, None)
 
         self._lock = threading.RLock()  # the collector may close a dropped iterator on a worker that holds it
@@ -119,6 +122,7 @@ class Pipeline(Generic[K]):
         self._workers = 0
         self._idle = 0
         self._threads: list[threading.Thread] = []
+        self._borrowed: list[Future[None]] = []
         self._stopped = False
         self._error: BaseException | None = None
 
@@ -198,11 +202,11 @@ class Pipeline(Generic[K]):
         tasks = [_Task(batch, [])]
         load = 0
         for tensor, out in zip(batch.tensors, batch.arrays, strict=True):
-            for piece in pieces(tensor, out):
+            for piece in pieces(tensor, out, self._task_size):
                 view = piece[0]
                 scratch = view.source.computation.scratch if isinstance(view.source, Output) else 0
                 size = view.extent + scratch
-                if load and load + size > PIECE:
+                if load and load + size > self._task_size:
                     tasks.append(_Task(batch, []))
                     load = 0
                 load += size
@@ -241,9 +245,14 @@ class Pipeline(Generic[K]):
     def _recruit(self) -> None:
         if self._idle:
             self._room.notify()
-        elif self._workers < self._most_threads and (self._workers < self._cores.count or self._cores.idle()):
+        elif self._workers < self._most_threads:
+            crew, spare_core = self._filler.crew, self._workers < self._cores.count
             try:
-                self._start_thread()
+                if crew and (spare_core or self._filler.reader.cold):  # a short job cannot wait to see cores idle
+                    self._workers += 1
+                    self._borrowed.append(crew.submit(self._work))
+                elif not crew and (spare_core or self._cores.idle()):
+                    self._start_thread()
             except RuntimeError:  # the system allows no more, and those that run can do all the work
                 self._most_threads = 0
 
@@ -264,6 +273,9 @@ class Pipeline(Generic[K]):
             return
         for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join()
+        for helping in self._borrowed:
+            if not helping.cancel():
+                helping.result()
         self._tasks.clear()
         self._queue = None
 
