@@ -27,6 +27,7 @@ THREADS = 16
 
 MEMORY_LIMIT = 256 * MiB
 _SCRATCH_LIMIT = 128 * MiB
+_SPELL = 0.004  # seconds
 _MOST_TENSORS = 512  # in one batch, so that tiny tensors are spread over the threads too
 
 K = TypeVar("K")
@@ -71,16 +72,15 @@ class _Cores:
 
     def __init__(self) -> None:
         self.count = len(os.sched_getaffinity(0))
-        self._idle = False
         self._clock, self._used = time.perf_counter(), time.process_time()
 
     def idle(self) -> bool:
-        """Whether this process has lately left a good part of them unused."""
-        if (elapsed := time.perf_counter() - self._clock) > 0.002:
-            used = time.process_time() - self._used
-            self._idle = used < 0.7 * self.count * elapsed
-            self._clock, self._used = self._clock + elapsed, self._used + used
-        return self._idle
+        """True once for each spell in which this process has left most of them unused."""
+        if (elapsed := time.perf_counter() - self._clock) < _SPELL:
+            return False
+        used = time.process_time() - self._used
+        self._clock, self._used = self._clock + elapsed, self._used + used
+        return used < 0.45 * self.count * elapsed
 
 
 class Pipeline(Generic[K]):
@@ -88,7 +88,7 @@ class Pipeline(Generic[K]):
 
     `allocate` gives a batch's destinations (new arrays by default) and is called in order, once the budget admits
     the batch. `finish` is called by the thread that filled its last piece, while that is still in the CPU's cache.
-    There are at first only as many threads as cores; more start while the cores idle, waiting for storage.
+    There are at first only as many threads as cores; more start while they wait for storage.
     """
 
     def __init__(
@@ -246,20 +246,20 @@ class Pipeline(Generic[K]):
         if self._idle:
             self._room.notify()
         elif self._workers < self._most_threads:
-            crew, spare_core = self._filler.crew, self._workers < self._cores.count
-            try:
-                if crew and (spare_core or self._filler.reader.cold):  # a short job cannot wait to see cores idle
-                    self._workers += 1
-                    self._borrowed.append(crew.submit(self._work))
-                elif not crew and (spare_core or self._cores.idle()):
+            # The reader cannot tell for every file whether it is cached, but idle cores show a wait of any kind.
+            if self._workers < self._cores.count or self._filler.reader.cold or self._cores.idle():
+                try:
                     self._start_thread()
-            except RuntimeError:  # the system allows no more, and those that run can do all the work
-                self._most_threads = 0
+                except RuntimeError:  # the system allows no more, and those that run can do all the work
+                    self._most_threads = 0
 
     def _start_thread(self) -> None:
+        self._workers += 1
+        if crew := self._filler.crew:
+            self._borrowed.append(crew.submit(self._work))
+            return
         # Daemonic, so that an iterator that is never finished or closed cannot keep the interpreter from exiting.
         thread = threading.Thread(target=self._work, name="fd_loader", daemon=True)
-        self._workers += 1
         self._threads.append(thread)
         thread.start()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import random
 import re
 import statistics
 import subprocess
@@ -48,9 +49,9 @@ def race(
 ) -> Result:
     """`before` runs untimed ahead of every run. A first round is discarded: it pays for imports and compilation."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    order = list(contenders)
-    for round_number in range(workspace.repeats + 1):
-        for name in order[round_number % len(order) :] + order[: round_number % len(order)]:
+    shuffling = random.Random(0)  # so that none always inherits the same rival's aftermath
+    for _ in range(workspace.repeats + 1):
+        for name in shuffling.sample(list(contenders), len(contenders)):
             gc.collect()
             before()
             began = time.perf_counter()
@@ -89,6 +90,7 @@ def disk_bytes(work: Contender) -> int:
 
 
 _MEMORY_PROBE = """
+import random
 import re
 def _status(key): return int(re.findall(key + r":\\s+(\\d+)", open("/proc/self/status").read())[0]) * 1024
 {setup}
