@@ -1,9 +1,9 @@
-"""Draw the README's chart from the benchmark's JSON: python tools/chart.py RESULTS.json > docs/speed.svg"""
+"""Draw the README's chart from the benchmark's table: python tools/chart.py docs/benchmarks.md > docs/speed.svg"""
 
 from __future__ import annotations
 
-import json
 import math
+import re
 import sys
 from pathlib import Path
 
@@ -21,8 +21,9 @@ _LEFT, _WIDTH, _ROW = 440, 300, 26
 
 
 def main(path: str) -> None:
-    seconds = {row["job"]: row["seconds"] for rows in json.loads(Path(path).read_text()).values() for row in rows}
-    ratios = [seconds[job][peer] / seconds[job]["fd_loader"] for job, peer in HEADLINES]
+    table = Path(path).read_text()
+    rows = (rf"\| {re.escape(job)} \|.*[|;] {re.escape(peer)} [\d.]+ \S+ \(\*\*([\d.]+)x" for job, peer in HEADLINES)
+    ratios = [float(re.findall(row, table)[0]) for row in rows]
     scale, height = _WIDTH / math.ceil(max(ratios)), _ROW * (len(ratios) + 2)
     print(f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{height}" style="font:13px sans-serif">')
     print('<rect width="100%" height="100%" fill="white"/>')

@@ -123,14 +123,12 @@ def _module(workspace: Workspace, folder: Path, cpu_host: Any) -> Iterator[Resul
             key = tuple(tensor.shape)
             (sinks[key] if key in sinks else sinks.setdefault(key, paddle.zeros_like(tensor))).copy_(tensor, True)
 
-    experts = [f"ernie.layers.0.mlp.experts.{n}.up_gate_proj.weight" for n in range(32)]
     calls = {
         "get_weight_iterator": lambda m: consume(m.get_weight_iterator(str(folder))),
         "multi_thread_safetensors_weights_iterator": lambda m: consume(
             m.multi_thread_safetensors_weights_iterator(names, 8)
         ),
         "load_ep_checkpoint": lambda m: m.load_ep_checkpoint(Pretrained, str(folder), ep, return_numpy=True),
-        "load_reordered_experts": lambda m: [m.load_reordered_experts(str(folder), name) for name in experts],
     }
     for name, call in calls.items():
         contenders = {OURS: partial(call, ours), STOCK: partial(call, theirs)}
