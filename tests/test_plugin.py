@@ -205,3 +205,19 @@ def test_an_unknown_loader_is_left_in_place(host, monkeypatch, caplog):
     v1.DefaultModelLoaderV1.load_weights = theirs = lambda self, model, sources: None
     register()
     assert v1.DefaultModelLoaderV1.load_weights is theirs and "leaving the stock loader" in caplog.text
+
+
+def test_a_discarded_model_gives_its_memory_back(host, tmp_path):
+    built = []
+
+    class Kept(small_host.Qwen3MoeForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            built.append(self)
+
+    host.cache()
+    host.load()
+    (path,) = tmp_path.glob("cache/*/model.safetensors")
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    host.load(model_class=Kept)
+    assert [any(parameter._is_initialized() for parameter in model.parameters()) for model in built] == [False, True]

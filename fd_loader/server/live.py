@@ -32,6 +32,13 @@ def own_parameters(model: Any, fd_config: Any) -> dict[str, Any]:
     return {name: parameter for name, parameter in model.named_parameters() if id(parameter) not in borrowed}
 
 
+def release(model: Any, fd_config: Any) -> None:
+    """Free a model that is to be built again. Its parameters' memory would outlive the last reference to it."""
+    for parameter in own_parameters(model, fd_config).values():
+        if parameter._is_initialized():
+            paddle_tensors.vacate(parameter)
+
+
 def absorbing_layers(model: Any) -> dict[str, Any]:
     return {name: layer for name, layer in model.named_sublayers() if type(layer).__name__ == "KVBatchLinear"}
 

@@ -115,6 +115,7 @@ class Start:
             if isinstance(error, DamagedError):
                 self.verdict.store.drop(entry.path)
             self.verdict.miss(" ".join(str(error).split())[:400])
+            live.release(model, self._fd_config)
             raise Rebuild from None
         return tensors
 

@@ -55,6 +55,7 @@ def _loaders(cpu_host: Any) -> dict[str, Callable[[Any], object]]:
     from fastdeploy.model_executor.model_loader import default_loader_v1 as module
 
     from fd_loader.server import register
+    from fd_loader.server.live import release
 
     loader = module.DefaultModelLoaderV1
     methods, verdict = (
@@ -63,13 +64,22 @@ def _loaders(cpu_host: Any) -> dict[str, Callable[[Any], object]]:
     )
     register()
 
+    def load(config: Any) -> object:
+        """The previous model is freed first: its memory would otherwise stay, with either loader."""
+        while loaded:
+            release(loaded.pop(), config)
+        loaded.append(cpu_host.load_model(config))
+        return loaded[0]
+
+    loaded: list[object] = []
+
     def ours(config: Any) -> object:
         with contextlib.redirect_stdout(io.StringIO()):
-            return cpu_host.load_model(config)
+            return load(config)
 
     def stock(config: Any) -> object:
         with mock.patch.multiple(loader, **methods), mock.patch.object(module, "is_weight_cache_enabled", verdict):
-            return cpu_host.load_model(config)
+            return load(config)
 
     return {OURS: ours, STOCK: stock}
 
