@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from fd_loader.cache.entry import DamagedError, Entry, signature
+from fd_loader.cache.entry import DamagedError, Entry
 from fd_loader.cache.identity import Identity
+from fd_loader.cache.manifest import signature
 from fd_loader.cache.store import Store
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
 from fd_loader.errors import WriteError

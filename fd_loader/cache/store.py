@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fd_loader.cache import entry as entries
-from fd_loader.cache.entry import MANIFEST, DamagedError, Entry, NewerFormatError
+from fd_loader.cache.entry import MANIFEST, DamagedError, Entry, NewerFormatError, remove
 from fd_loader.cache.identity import Identity, Recorder, path_text
+from fd_loader.cache.stamps import add_stamps, read_stamps
+from fd_loader.cache.writing import write_entry
 from fd_loader.checkpoint.reading import PathLike
 from fd_loader.errors import LoaderError, WriteError
 from fd_loader.io.progress import Progress, reporting
@@ -63,11 +64,12 @@ class Store:
     def difference(self, entry: Entry, identity: Identity) -> str | None:
         """How the source differs from the entry's. If it does not, its files' stats are trusted from now on."""
         if self._trusted(entry, identity):
-            return identity.difference(entry.source, entry.stamps())
+            return identity.difference(entry.source, read_stamps(entry.path))
         before = identity.settled_stamps()
-        difference = identity.difference(entry.source, entry.stamps())
+        difference = identity.difference(entry.source, read_stamps(entry.path))
         if difference is None:
-            entry.add_stamps([before[name] for name in entry.source["files"] if identity.stamp(name) == before[name]])
+            steady = [before[name] for name in entry.source["files"] if identity.stamp(name) == before[name]]
+            add_stamps(entry.path, steady)
         return difference
 
     @contextmanager
@@ -89,7 +91,7 @@ class Store:
                 with self._writing():
                     for path in self._matching(_REMAINS, key) + self._matching(_ENTRY, key):
                         if _REMAINS.fullmatch(path.name) or not os.path.lexists(path / MANIFEST):
-                            entries.remove(path)
+                            remove(path)
             yield lock.is_locked
         finally:
             lock.release()
@@ -110,7 +112,7 @@ class Store:
             self._remove_superseded(identity)
             check_space(self.folder, size)
             with publishing(path) as stage, reporting(progress, "Building the cache", size) as advance:
-                entries.write(stage, identity, tensors, advance, loaded=loaded, threads=threads)
+                write_entry(stage, identity, tensors, advance, loaded=loaded, threads=threads)
         return Entry.open(path)
 
     def belongs(self, entry: Entry, model: Path) -> bool:
@@ -130,7 +132,7 @@ class Store:
     def drop(self, path: Path) -> None:
         """Remove a damaged entry if the folder allows. Whoever is reading it meets the damage too, and recovers."""
         with suppress(OSError):
-            entries.remove(path)
+            remove(path)
 
     def clear_remains(self) -> None:
         """Remove what killed builds left. Running builds are left alone."""
@@ -147,7 +149,7 @@ class Store:
         return [self.folder / name for name in sorted(names) if (m := pattern.fullmatch(name)) and key in (None, m[1])]
 
     def _trusted(self, entry: Entry, identity: Identity) -> bool:
-        stamps = set(entry.stamps())
+        stamps = set(read_stamps(entry.path))
         return all(name in identity.files and identity.stamp(name) in stamps for name in entry.source["files"])
 
     def _remove_superseded(self, identity: Identity) -> None:
@@ -157,7 +159,7 @@ class Store:
             except LoaderError as error:
                 superseded = isinstance(error, DamagedError)
             if superseded:
-                entries.remove(path)
+                remove(path)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -12,7 +12,8 @@ from typing import Any
 
 import paddle
 
-from fd_loader.cache.entry import DamagedError, signature
+from fd_loader.cache.entry import DamagedError
+from fd_loader.cache.manifest import signature
 from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.reading import Checkpoint, Rank, open_checkpoint
 from fd_loader.errors import LoaderError, listing

@@ -1,0 +1,55 @@
+"""The row-major blocks in which an entry's tensors are checksummed."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from fd_loader.cache.identity import hash_bytes
+from fd_loader.io.memory import Array, raw
+from fd_loader.tensor.filler import Filler
+from fd_loader.tensor.lazy import LazyTensor, compute, concat, from_array
+from fd_loader.tensor.pieces import slabs
+
+Block = tuple[int, str]
+"""A size in bytes, and a checksum."""
+
+Cuts = tuple[tuple[int, int, int], ...]
+"""The arguments of each `narrow` that leads from a tensor to one of its blocks."""
+
+Read = Callable[[LazyTensor, str, Cuts, Filler, Array], None]
+"""Fills an array with a block, given its checksum and its place."""
+
+
+class Checksums:
+    """A witness of writes, which may come in any order and from any thread."""
+
+    def __init__(self) -> None:
+        self._found: defaultdict[str, dict[int, Block]] = defaultdict(dict)
+
+    def __call__(self, name: str, offset: int, slab: Array) -> None:
+        data, start = raw(slab), 0
+        for block in slabs(from_array(slab)):
+            self._found[name][offset + start] = block.nbytes, hash_bytes(data[start : start + block.nbytes])
+            start += block.nbytes
+
+    def of(self, name: str) -> list[Block]:
+        return [block for _, block in sorted(self._found[name].items())]
+
+
+def in_blocks(tensor: LazyTensor, blocks: Sequence[Block], read: Read) -> LazyTensor:
+    """Cut a tensor again into the blocks that it was hashed in, from their sizes."""
+    return _cut(tensor, deque(blocks), read, ()) if tensor.nbytes else tensor
+
+
+def _cut(view: LazyTensor, blocks: deque[Block], read: Read, cuts: Cuts) -> LazyTensor:
+    if blocks[0][0] == view.nbytes:
+        run = partial(read, view, blocks.popleft()[1], cuts)
+        return compute(run, [view], [(view.shape, view.dtype)], scratch=0)[0]
+    axis = next(axis for axis, length in enumerate(view.shape) if length > 1)
+    row, parts, start = view.nbytes // view.shape[axis], [], 0
+    while start < view.shape[axis]:
+        cut = (axis, start, start := start + max(1, blocks[0][0] // row))
+        parts.append(_cut(view.narrow(*cut), blocks, read, (*cuts, cut)))
+    return concat(parts, axis)
