@@ -17,14 +17,13 @@ setup(
         "numba>=0.60",
         "numpy>=1.26",
         "orjson>=3.9.15",
-        "safetensors>=0.4",
         "tqdm>=4.60",
         "xxhash>=3.0",
     ],
     extras_require={
-        "cpu": ["paddlepaddle>=3.0"],
-        "gpu": ["paddlepaddle-gpu", "cuda-bindings"],
-        "paddleformers": ["paddleformers"],
+        # Paddle imports setuptools without declaring it, and environments of Python 3.12 or of uv lack it.
+        "cpu": ["paddlepaddle>=3.0", "setuptools"],
+        "gpu": ["paddlepaddle-gpu", "setuptools", "cuda-bindings"],
         "hub": ["huggingface_hub>=0.23"],
         "gguf": ["gguf>=0.17"],
         "torch": ["torch>=2.6"],

@@ -1,0 +1,48 @@
+"""What `pip install` delivers."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from email import message_from_bytes
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SOURCES = [path for path in (ROOT / "fd_loader").rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+MODULES = {"paddlepaddle": "paddle", "cuda-bindings": "cuda", "paddlepaddle-gpu": "paddle"}
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built from a copy, since a build leaves files behind that would reach the next one."""
+    folder = tmp_path_factory.mktemp("wheel")
+    shutil.copytree(ROOT / "fd_loader", folder / "fd_loader", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("README.md", "pyproject.toml", "setup.cfg", "setup.py"):
+        shutil.copy(ROOT / name, folder)
+    build = "from setuptools.build_meta import build_wheel; build_wheel('.')"
+    subprocess.run([sys.executable, "-c", build], cwd=folder, check=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def test_the_wheel_holds_the_whole_package_and_no_more(wheel):
+    assert {name for name in wheel if ".dist-info/" not in name} == {str(path.relative_to(ROOT)) for path in SOURCES}
+
+
+def test_the_requirements_are_what_the_source_imports_and_paddle_is_optional(wheel):
+    (metadata,) = (message_from_bytes(data) for name, data in wheel.items() if name.endswith("/METADATA"))
+    requirements = metadata.get_all("Requires-Dist")
+    assert [line for line in requirements if "paddle" in line and "extra ==" not in line] == []
+    required = {re.match(r"[\w-]+", line)[0] for line in requirements}
+    imported = set()
+    for node in (node for path in SOURCES if path.suffix == ".py" for node in ast.walk(ast.parse(path.read_bytes()))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+            imported |= {name.partition(".")[0] for name in names}
+    # Numba brings the llvmlite that it was built for, and setuptools is for Paddle.
+    imported -= {*sys.stdlib_module_names, "fd_loader", "llvmlite"}
+    assert {MODULES.get(name, name.replace("-", "_")) for name in required} == imported | {"setuptools"}
