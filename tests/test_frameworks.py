@@ -1,11 +1,12 @@
 """Tensors handed to Paddle and NumPy, and `load_into`."""
 
 import gc
+import pickle
 
 import numpy as np
 import paddle
 import pytest
-from checkpoints import BF16, DTYPES, FP8, arrays, assert_same, framed, loaded, values, write
+from checkpoints import BF16, DTYPES, FP8, arrays, assert_same, framed, loaded, streamed, values, write
 
 import fd_loader as fd
 from fd_loader.runtime import filling, paddle_tensors
@@ -64,13 +65,36 @@ def test_paddle_tensors_keep_their_memory(tmp_path, dtype):
         np.testing.assert_array_equal(kept[name].astype("float32").numpy(), array[1:].astype(np.float32))
 
 
-def test_what_paddle_saves(tmp_path):
+@pytest.mark.parametrize("protocol", [2, 3, 4])
+def test_what_paddle_saves(tmp_path, protocol):
     state = {name: paddle.to_tensor(array).astype("bfloat16") for name, array in WEIGHTS.items()}
-    paddle.save(state, str(tmp_path / "bf16.pdparams"))
+    paddle.save(state, str(tmp_path / "bf16.pdparams"), protocol)
     assert_same(loaded(fd.plan(tmp_path / "bf16.pdparams")), {n: a.astype(BF16) for n, a in WEIGHTS.items()})
     state = Network().state_dict()
-    paddle.save(state, str(tmp_path / "layer.pdparams"))
+    paddle.save(state, str(tmp_path / "layer.pdparams"), protocol)
     assert_same(loaded(fd.plan(tmp_path / "layer.pdparams")), {name: value.numpy() for name, value in state.items()})
+
+
+def test_arrays_that_protocol_2_stores_as_text(tmp_path):
+    large, path = values("large", 3000, 1000), tmp_path / "model.pdparams"
+    # Pickle stores a text of one character once, whether it is a name, a byte order or an array's only byte.
+    tensors = {"large": large, "fortran": large[:9, :7].copy().T, "b": np.frombuffer(b"|", "u1"), "empty": np.ones(0)}
+    path.write_bytes(pickle.dumps(tensors | {"zeros": np.zeros(1 << 15)}, protocol=2))
+    checkpoint = fd.open_checkpoint(path)
+    found, bytes_read = streamed(checkpoint)
+    assert_same(found, tensors | {"zeros": np.zeros(1 << 15)})
+    assert bytes_read <= path.stat().st_size
+    np.testing.assert_array_equal(checkpoint["large"].narrow(1, 5, 9).numpy(), large[:, 5:9])
+    path.write_bytes(path.read_bytes().replace(b"\xc2\x80", b"ab", 1))
+    with pytest.raises(fd.LoaderError, match="model.pdparams holds a damaged array"):
+        loaded(fd.open_checkpoint(path))
+
+
+def test_arrays_that_paddle_sliced_are_refused(tmp_path):
+    slices = {"w": {"OriginShape": (2, 2), "slices": ["w@@.0"]}}
+    (tmp_path / "model.pdparams").write_bytes(pickle.dumps({"w@@.0": np.ones(4), "UnpackBigParamInfor@@": slices}, 2))
+    with pytest.raises(fd.LoaderError, match="stored in slices; save it again with protocol 4"):
+        fd.open_checkpoint(tmp_path)
 
 
 @pytest.mark.parametrize("lazy", [False, True], ids=["allocated", "LazyGuard"])

@@ -2,6 +2,9 @@
 
 Nothing is unpickled. A small machine follows the opcodes that such a dict is made of, notes where each array's
 bytes lie and seeks past them. It imports nothing and calls nothing, whatever the file names.
+
+Protocol 2, the default of Paddle 2.0 to 2.2, has no opcode for bytes. It stores each byte as the character of that
+number, in UTF-8, so such an array is decoded whole when any of it is read.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ import math
 import pickletools
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,8 +23,10 @@ from fd_loader.errors import LoaderError
 from fd_loader.formats.impostors import impostor
 from fd_loader.formats.shapes import MOST_TENSORS, checked_shape
 from fd_loader.io.files import File, opened
-from fd_loader.tensor.dtypes import BFLOAT16, FP8, DType
-from fd_loader.tensor.lazy import LazyTensor, View
+from fd_loader.io.memory import Array, raw
+from fd_loader.tensor.dtypes import BFLOAT16, BYTE, FP8, DType
+from fd_loader.tensor.filler import Filler
+from fd_loader.tensor.lazy import LazyTensor, View, compute
 
 _OPCODES = {opcode.code.encode("latin-1"): opcode.name for opcode in pickletools.opcodes}
 _MOST_OPCODES = 64 * MOST_TENSORS
@@ -35,6 +41,7 @@ _OPERANDS = {  # the width of the number that follows
     "FRAME": 8,
 }
 _PARAMETER_NAMES = "StructuredToParameterName@@"
+_SPLIT_ARRAYS = "UnpackBigParamInfor@@"
 
 _CALLABLES = {
     ("numpy.core.multiarray", "_reconstruct"): "array",
@@ -45,6 +52,9 @@ _CALLABLES = {
     ("numpy", "dtype"): "dtype",
     ("collections", "OrderedDict"): "dict",
     ("builtins", "tuple"): "tuple",
+    ("__builtin__", "tuple"): "tuple",
+    ("__builtin__", "bytes"): "bytes",
+    ("_codecs", "encode"): "encode",
     ("ml_dtypes", "bfloat16"): "bfloat16",
     ("ml_dtypes", "float8_e4m3fn"): "float8_e4m3fn",
 }
@@ -60,6 +70,7 @@ class _Global:
 class _Run:
     offset: int
     size: int
+    is_text: bool = False
 
 
 @dataclass
@@ -105,6 +116,7 @@ class _Machine:
         self._stack: list[Any] = []
         self._marks: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
+        self._places: dict[str, _Run] = {}  # a short text may yet turn out to be an array's bytes
 
     def run(self) -> Any:
         for _ in range(_MOST_OPCODES):
@@ -153,14 +165,11 @@ class _Machine:
             case "BUILD":
                 self._build(stack.pop(), stack[-1])
             case "PROTO" | "FRAME" | "READONLY_BUFFER":
-                if name == "PROTO" and number < 3:
-                    raise ValueError("pickle protocol 2 stores arrays as text; save it again with protocol 4")
+                pass
             case _ if name in _CONSTANTS:
                 stack.append(_CONSTANTS[name])
             case _ if name in _TEXT:
-                if (length := self._length(_TEXT[name])) > _MOST_TEXT:
-                    raise ValueError(f"it holds a name of {length} bytes; the limit is {_MOST_TEXT}")
-                stack.append(self._read(length).decode())
+                stack.append(self._text(self._length(_TEXT[name])))
             case _ if name in _BYTES:
                 length = self._length(_BYTES[name])
                 stack.append(_Run(self._stream.tell(), length))
@@ -177,6 +186,17 @@ class _Machine:
         if (length := int.from_bytes(self._read(width), "little")) > self._file.size:
             raise EOFError
         return length
+
+    def _text(self, length: int) -> str | _Run:
+        """A text that is too long for a name is left in the file."""
+        run = _Run(self._stream.tell(), length, is_text=True)
+        if length > _MOST_TEXT:
+            self._stream.seek(length, 1)
+            return run
+        if (text := self._read(length).decode()) == _SPLIT_ARRAYS:
+            raise ValueError("its arrays above 1 GiB are stored in slices; save it again with protocol 4")
+        self._places[text] = run
+        return text
 
     def _pop(self, count: int) -> tuple[Any, ...]:
         return tuple([self._stack.pop() for _ in range(count)][::-1])
@@ -196,6 +216,10 @@ class _Machine:
                 return BFLOAT16 if code == "u2" else np.dtype(code)  # Paddle saves bfloat16 as uint16
             case _Global("dtype"), (_Global(role), *_) if role in _NAMED_TYPES:
                 return _NAMED_TYPES[role]
+            case _Global("encode"), (str() | _Run(is_text=True) as text, "latin1"):
+                return self._places[text] if isinstance(text, str) else text
+            case _Global("bytes"), ():
+                return _Run(0, 0)
             case _Global("dict"), ():
                 return {}
             case _Global("tuple"), (tuple(items),):
@@ -213,11 +237,23 @@ class _Machine:
 
     def _view(self, data: _Run, dtype: DType, claimed: object, fortran: bool) -> LazyTensor:
         shape = checked_shape(claimed, dtype)
-        if math.prod(shape) * dtype.itemsize != data.size:
+        stored, nbytes = shape[::-1] if fortran else shape, math.prod(shape) * dtype.itemsize
+        tensor: LazyTensor
+        if data.size == nbytes:  # text of one byte for each character is the array as it stands
+            tensor = View(self._file, data.offset, stored, dtype)
+        elif data.is_text and nbytes < data.size <= 2 * nbytes:
+            text = View(self._file, data.offset, (data.size,), BYTE)
+            (tensor,) = compute(partial(_decode, self._file.path, text), [text], [(stored, dtype)], 3 * data.size)
+        else:
             raise ValueError(f"an array of shape {shape} and type {dtype} has {data.size} bytes")
-        if fortran:
-            return View(self._file, data.offset, shape[::-1], dtype).permute(*reversed(range(len(shape))))
-        return View(self._file, data.offset, shape, dtype)
+        return tensor.permute(*reversed(range(len(shape)))) if fortran else tensor
+
+
+def _decode(path: object, text: LazyTensor, filler: Filler, out: Array) -> None:
+    try:
+        raw(out).data[:] = str(filler.fetch(text).data, "utf-8").encode("latin-1")
+    except ValueError:  # not UTF-8, not Latin-1, or not of the array's length
+        raise LoaderError(f"{path} holds a damaged array; download it again") from None
 
 
 def _global(module: Any, name: Any) -> _Global:
