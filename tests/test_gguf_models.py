@@ -7,6 +7,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf_models import MODELS, convert, original, write
 
 import fd_loader as fd
+from fd_loader.cli import main
 
 PLACEMENTS = [
     fd.Placement(),
@@ -40,6 +41,23 @@ def test_names_values_and_plans_are_the_originals(model, tmp_path, options):
     assert_same(arrays(checkpoint), tensors)
     for placement in PLACEMENTS:
         assert_same(arrays(fd.plan(checkpoint, placement)), arrays(fd.plan(folder, placement)))
+
+
+@pytest.mark.parametrize("command", [["convert"], ["shard", "-tp", "2"]], ids=lambda command: command[0])
+def test_what_is_written_from_gguf_has_the_config_to_be_cut(model, tmp_path, command):
+    folder, config, tensors = model
+    assert main([*command, str(convert(config, tensors, tmp_path / "m.gguf")), str(tmp_path / "out")]) == 0
+    rank = fd.Placement(tp_size=2, tp_rank=1)
+    assert_same(arrays(fd.plan(tmp_path / "out", rank)), arrays(fd.plan(folder, rank)))
+
+
+@pytest.mark.parametrize("place", [".", "out"], ids=["beside the file", "in the output"])
+def test_a_real_config_outranks_the_metadata(tmp_path, place):
+    path = write(tmp_path / "m.gguf", "llama", {"output_norm.weight": np.ones(4, np.float32)})
+    (tmp_path / "out").mkdir()
+    (tmp_path / place / "config.json").write_text('{"mine": 1}')
+    assert main(["convert", str(path), str(tmp_path / "out")]) == 0
+    assert (tmp_path / "out/config.json").read_text() == '{"mine": 1}'
 
 
 def test_quantized_values_are_the_packages_and_cuts_commute_with_dequantizing(model, tmp_path):

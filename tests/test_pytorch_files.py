@@ -57,6 +57,15 @@ def test_the_format_before_zip(tmp_path, state, caplog):
     assert "read into memory whole" in caplog.text
 
 
+def test_a_storage_that_the_format_before_zip_lacks_is_refused(tmp_path):
+    table, path = torch.ones(4), tmp_path / "model.bin"
+    torch.save({"a": table, "b": table[1:]}, path, _use_new_zipfile_serialization=False)
+    key = str(table.untyped_storage()._cdata).encode()
+    path.write_bytes(path.read_bytes().replace(key, b"0" * len(key), 1))
+    with pytest.raises(fd.LoaderError, match="needs 2 storages and holds 1"):
+        fd.open_checkpoint(path)
+
+
 @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 def test_an_archive_that_another_tool_packed_again(tmp_path, state, compression):
     torch.save(state, tmp_path / "original")
@@ -154,6 +163,17 @@ def test_a_cast_model_says_what_it_is_and_keeps_its_draft_block(tmp_path, capsys
         assert json.loads((folder / "config.json").read_text()) == {"torch_dtype": "bfloat16", "limit": float("inf")}
         assert safe_open(folder / "model.safetensors", "pt").metadata() == {"format": "pt"}
         torch.testing.assert_close(load_file(folder / "model.safetensors"), state | {"w": state["w"].bfloat16()})
+
+
+def test_a_cast_is_refused_if_the_outputs_own_config_would_undo_it(tmp_path, capsys):
+    save_file({"w": torch.ones(2)}, tmp_path / "model.safetensors")
+    (output := tmp_path / "out").mkdir()
+    for folder in (tmp_path, output):
+        (folder / "config.json").write_text('{"torch_dtype": "float32"}')
+    assert main(["convert", str(tmp_path), str(output), "--dtype", "float16"]) == 1
+    assert "names another type than float16" in capsys.readouterr().err
+    convert(capsys, tmp_path, output, "--dtype", "float32")
+    assert (output / "config.json").read_text() == '{"torch_dtype": "float32"}'
 
 
 def test_a_file_that_names_no_framework_stays_so(tmp_path, capsys):

@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from fd_loader.checkpoint.gguf import stage_config
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.checkpoint.ties import tied_duplicates
 from fd_loader.checkpoint.writing import copy_companions, staging, write_file, write_shards
@@ -90,8 +91,9 @@ def _as_safetensors(checkpoint: Checkpoint, options: argparse.Namespace) -> tupl
             (stage / folder).mkdir(parents=True, exist_ok=True)
         for folder, source in sources.items():
             copy_companions(source, stage / folder, options.output / folder)
-            if dtype is not None and (config := stage / folder / "config.json").exists():
-                _restate_dtype(config, dtype.name)
+            if dtype is not None:
+                _restate_dtype(stage / folder / "config.json", options.output / folder / "config.json", dtype.name)
+        stage_config(checkpoint.config, stage, options.output)
         for folder, tensors in outputs.items():
             write_shards(in_order(tensors), stage / folder, filler, advance, stamp=stamp)
     return outputs, dropped
@@ -104,13 +106,20 @@ def _stamp(source: Path) -> str | None:
     return "np" if source.suffix == ".pdparams" else safetensors.stamp_of(source)
 
 
-def _restate_dtype(path: Path, dtype: str) -> None:
+def _restate_dtype(staged: Path, existing: Path, dtype: str) -> None:
     """Loaders cast weights to the type that the config names, which would undo the conversion."""
+    if not (path := next(filter(Path.exists, (staged, existing)), None)):
+        return
     config = read_object(path)
+    before = json.dumps(config)
     for section in (config, *config.values()):
         if isinstance(section, dict) and (section is config or "model_type" in section):
             section.update({key: dtype for key in ("dtype", "torch_dtype") if section.get(key)})
-    path.write_text(json.dumps(config, indent=2) + "\n")  # unlike orjson, this keeps an Infinity
+    if json.dumps(config) == before:
+        return
+    if path == existing:
+        raise LoaderError(f"{existing} names another type than {dtype} and is not overwritten; choose another folder")
+    staged.write_text(json.dumps(config, indent=2) + "\n")  # unlike orjson, this keeps an Infinity
 
 
 def _for_trtllm(checkpoint: Checkpoint, options: argparse.Namespace) -> _Outputs:

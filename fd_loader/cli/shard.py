@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from fd_loader.checkpoint.gguf import stage_config
 from fd_loader.checkpoint.kv_scales import find_scales
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.checkpoint.writing import copy_companions, staging, write_shards
@@ -35,17 +37,18 @@ def run(options: argparse.Namespace) -> None:
     sizes = [sum(tensor.nbytes for tensor in tensors.values()) for tensors in ranks]
     with staging(options.output, sum(sizes), "Sharding") as (stage, filler, advance):
         copy_companions(checkpoint.folder, stage, options.output)
+        stage_config(checkpoint.config, stage, options.output)
         for rank, tensors in enumerate(ranks):
             (stage / f"rank{rank}").mkdir()
             write_shards(in_order(tensors), stage / f"rank{rank}", filler, advance)
-    reports = [
+    reports: list[dict[str, Any]] = [
         {"rank": rank, "path": str(options.output / f"rank{rank}"), "tensors": len(ranks[rank]), "bytes": count}
         for rank, count in enumerate(sizes)
     ]
     if options.json:
         print_json({"ranks": reports})
     else:
-        rows = [(r["path"], r["tensors"], size(count)) for r, count in zip(reports, sizes, strict=True)]
+        rows = [(r["path"], r["tensors"], size(r["bytes"])) for r in reports]
         print_table([("folder", "tensors", "size"), *rows])
 
 

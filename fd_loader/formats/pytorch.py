@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 import pickle
+import pickletools
 import struct
 import zipfile
 from collections.abc import Mapping
@@ -43,7 +44,8 @@ def read(path: Path) -> dict[str, LazyTensor]:
                 if all(offset in records for offset in offsets.values()):
                     return {n: _view(n, state[n], file, offset, records[offset]) for n, offset in offsets.items()}
             log.warning("%s is not laid out as torch.save now writes, so it is read into memory whole", path)
-            return _in_memory(torch, _load(torch, stream, "cpu"))
+            state = _load(torch, stream, "cpu") if start.startswith(b"PK") else _load_legacy(torch, stream)
+            return _in_memory(torch, state)
         except LoaderError as error:
             raise LoaderError(f"{path} cannot be loaded: {error}") from None
         except pickle.UnpicklingError as error:
@@ -73,7 +75,7 @@ def _records(stream: BinaryIO) -> dict[int, int]:
     return records
 
 
-def _load(torch: Any, stream: BinaryIO, device: str) -> Mapping[str, Any]:
+def _load(torch: Any, stream: BinaryIO, device: object) -> Mapping[str, Any]:
     stream.seek(0)
     state = torch.load(stream, map_location=device, weights_only=True)
     if not isinstance(state, Mapping):
@@ -81,6 +83,26 @@ def _load(torch: Any, stream: BinaryIO, device: str) -> Mapping[str, Any]:
     for name, value in state.items():
         if not isinstance(name, str) or not isinstance(value, torch.Tensor) or value.layout != torch.strided:
             raise LoaderError(f"{name} is not a dense tensor, and only a flat dict of them is admitted")
+    return state
+
+
+def _load_legacy(torch: Any, stream: BinaryIO) -> Mapping[str, Any]:
+    """Before torch 1.6: five pickles, of which the last lists the storages that follow.
+
+    A storage that is not listed, torch leaves as whatever its memory held before.
+    """
+    storages = []
+
+    def keep(storage: Any, _device: str) -> Any:
+        storages.append(storage)
+        return storage
+
+    state = _load(torch, stream, keep)
+    stream.seek(0)
+    for _ in range(5):
+        listed = {value for _, value, _ in pickletools.genops(stream) if isinstance(value, str)}
+    if len(listed) != len(storages):
+        raise LoaderError(f"it needs {len(storages)} storages and holds {len(listed)}; download it again")
     return state
 
 
