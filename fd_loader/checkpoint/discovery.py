@@ -80,8 +80,8 @@ def _names(folder: Path) -> list[str]:
 def _in_folder(folder: Path) -> list[Listing]:
     candidates = weight_files(_names(folder))
     for suffix in READERS:
-        indexes = _preferred([name for name in candidates if name.endswith(f"{suffix}.index.json")])
-        files = _preferred([name for name in candidates if name.endswith(suffix)])
+        indexes = preferred([name for name in candidates if name.endswith(f"{suffix}.index.json")])
+        files = preferred([name for name in candidates if name.endswith(suffix)])
         if INDEX in indexes:
             indexes = [INDEX]
         if len(indexes) > 1:
@@ -99,7 +99,7 @@ def _in_folder(folder: Path) -> list[Listing]:
     raise LoaderError(f"{folder} holds no weights: it has no rank0 folder and no file ending in {listing(READERS)}")
 
 
-def _preferred(names: list[str]) -> list[str]:
+def preferred(names: list[str]) -> list[str]:
     """Mistral ships a second copy of the model, under other tensor names, as `consolidated`."""
     return [name for name in names if not name.startswith("consolidated")] or names
 

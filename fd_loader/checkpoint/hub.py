@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fd_loader.checkpoint.discovery import Listing, discover, weight_files
+from fd_loader.checkpoint.discovery import Listing, discover, preferred, weight_files
 from fd_loader.errors import LoaderError, listing
 from fd_loader.formats import READERS
 
@@ -64,8 +64,7 @@ def _wanted(names: Sequence[str]) -> list[str]:
     """Of a repository's files: the config and tokenizer, and one copy of the weights, in the best format."""
     names = [name for name in names if _OUR_FOLDERS.fullmatch(os.path.dirname(name))]
     small = [name for name in names if name.endswith(_SMALL_FILES) and not name.endswith(".index.json")]
-    weights = [name for name in names if weight_files([os.path.basename(name)])]
-    weights = [name for name in weights if not name.startswith("consolidated")] or weights
+    weights = preferred([name for name in names if weight_files([os.path.basename(name)])])
     for suffix in READERS:
         if chosen := [name for name in weights if name.removesuffix(".index.json").endswith(suffix)]:
             if suffix == ".gguf" and len({_SHARD_NUMBER.sub("", name) for name in chosen}) > 1:
