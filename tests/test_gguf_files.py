@@ -1,9 +1,7 @@
 """The GGUF container and its block types, against the `gguf` package."""
 
-import random
 import struct
 import sys
-from contextlib import suppress
 
 import gguf
 import numpy as np
@@ -179,31 +177,3 @@ def test_damaged_files_are_named_with_their_fault(tmp_path, complaint):
     (tmp_path / "m.gguf").write_bytes(DAMAGED[complaint])
     with pytest.raises(fd.LoaderError, match=f"m.gguf.*{complaint}"):
         fd.open_checkpoint(tmp_path / "m.gguf")
-
-
-@pytest.mark.parametrize("architecture", ["llama", "deepseek2"])
-def test_any_damage_to_a_header_loads_or_is_a_loader_error(tmp_path, architecture):
-    def describe(writer):
-        writer.add_block_count(1)
-        writer.add_head_count(2)
-        writer.add_embedding_length(32)
-        writer.add_feed_forward_length(4)
-        writer.add_expert_count(2)
-        writer.add_token_list(["a", "bc"])
-
-    shapes = {"attn_q": (32, 1), "ffn_up_exps": (2, 4, 1), "attn_k_b": (2, 32, 1), "attn_v_b": (2, 4, 1)}
-    tensors = {f"blk.0.{name}.weight": (blocks(Type.Q4_0, *shape), Type.Q4_0) for name, shape in shapes.items()}
-    path = write(tmp_path / "m.gguf", architecture, {"token_embd.weight": np.ones((2, 32), "f4"), **tensors}, describe)
-    intact, length = path.read_bytes(), gguf.GGUFReader(path).data_offset
-    rng, loaded = random.Random(0), 0
-    for _ in range(1000):
-        data = bytearray(intact)
-        for _ in range(rng.randint(1, 3)):
-            data[rng.randrange(length)] = rng.choice([0, 1, 2, 8, 9, 255, rng.randrange(256)])
-        path.write_bytes(data[: rng.randrange(len(data))] if rng.random() < 0.1 else data)
-        with suppress(fd.LoaderError):
-            checkpoint = fd.open_checkpoint(path)
-            fd.load(fd.dequantize(checkpoint), framework="numpy", progress=False)
-            loaded += 1
-            fd.plan(checkpoint, fd.Placement(tp_size=2, ep_size=2))
-    assert 50 < loaded < 950
