@@ -162,6 +162,12 @@ def test_whatever_changes_the_bytes_has_its_own_entry(folder):
     assert cached(folder, arch=86).hit and cached(folder, fd.Placement(expert_map=list(range(8)))).hit
 
 
+@pytest.mark.parametrize("no", [0, np.False_])
+def test_a_flag_that_equals_false_shares_its_entry(folder, no):
+    cached(folder)
+    assert cached(folder, fd.Placement(draft=no, sequence_parallel=no)).hit
+
+
 def test_a_copied_model_hits_and_is_hashed_once(folder, tmp_path, source_reads):
     cached(folder)
     copy = Path(shutil.copytree(folder, tmp_path / "另一台 机器"))
@@ -254,6 +260,11 @@ MALFORMED = {
     "no blocks": lambda manifest: manifest["tensors"]["model.norm.weight"].update(blocks=[]),
     "no files": lambda manifest: manifest["source"].update(files=None),
     "an unknown option": lambda manifest: manifest["options"]["recipe"].update(colour=1),
+    "an empty block": lambda manifest: manifest["tensors"]["model.norm.weight"]["blocks"].insert(0, [0, ""]),
+    "blocks that cut a value": lambda m: m["tensors"]["model.norm.weight"].update(blocks=[[1, ""], [767, ""]]),
+    "half a range": lambda manifest: next(iter(manifest["source"]["files"].values()))["ranges"].pop(),
+    "a time without a date": lambda manifest: manifest.update(created=2**63),
+    "a stray Machete mark": lambda manifest: manifest["machete"].update(w={"state": "plain", "groups": 0}),
 }
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 
 from fd_loader.cache.identity import hash_bytes
 from fd_loader.io.memory import Array, raw
@@ -38,8 +40,23 @@ class Checksums:
         return [block for _, block in sorted(self._found[name].items())]
 
 
+def tiles(tensor: LazyTensor, sizes: Sequence[int]) -> bool:
+    """Whether blocks of these sizes make up the tensor, each of them whole rows within one row of the axis above."""
+    if sum(sizes) != tensor.nbytes:
+        return False
+    if len(sizes) == 1 or not tensor.nbytes:
+        return True
+    rows = [math.prod(tensor.shape[axis:]) * tensor.dtype.itemsize for axis in range(tensor.ndim + 1)]
+    levels, start = list(pairwise(rows)), 0
+    for size in sizes:
+        if not any(start % row == size % row == 0 and 0 < size <= above - start % above for above, row in levels):
+            return False
+        start += size
+    return True
+
+
 def in_blocks(tensor: LazyTensor, blocks: Sequence[Block], read: Read) -> LazyTensor:
-    """Cut a tensor again into the blocks that it was hashed in, from their sizes."""
+    """Cut a tensor again into the blocks that it was hashed in, from sizes that `tiles` accepts."""
     return _cut(tensor, deque(blocks), read, ()) if tensor.nbytes else tensor
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from types import UnionType
 from typing import Any
 
-from fd_loader.cache.blocks import Checksums
+from fd_loader.cache.blocks import Checksums, tiles
 from fd_loader.cache.identity import FORMAT_VERSION, Identity, hash_value
 from fd_loader.errors import LoaderError
 from fd_loader.quantize.recipe import Recipe
@@ -18,6 +19,7 @@ from fd_loader.tensor.lazy import LazyTensor
 Manifest = Mapping[str, Any]
 
 _FORMAT = "fd_loader cache"
+_LAST_TIME = 1 << 37  # seconds; later ones soon have no date to print
 
 
 def describe(
@@ -32,7 +34,7 @@ def describe(
         "options": identity.options,
         "placement": asdict(identity.share.placement),
         "source": source,
-        "machete": _machete(tensors, prepacked=live) if identity.recipe.machete else {},
+        "machete": _machete(identity.recipe, tensors, live),
         "tensors": {
             name: {"dtype": dtype, "shape": shape, "blocks": checksums.of(name)}
             for name, (dtype, shape) in signature(tensors).items()
@@ -46,7 +48,7 @@ def version_of(manifest: Manifest) -> int:
     content = {key: value for key, value in manifest.items() if key != "checksum"}
     if manifest.get("checksum") != hash_value(content) or manifest.get("format") != _FORMAT:
         raise LoaderError("its manifest does not match its checksum")
-    version: int = manifest["version"]
+    (version,) = _counts([manifest["version"]])
     return version
 
 
@@ -56,16 +58,26 @@ def check(manifest: Manifest, stored: Mapping[str, LazyTensor]) -> None:
     if signature(stored) != {name: (t["dtype"], tuple(t["shape"])) for name, t in described.items()}:
         raise LoaderError("its files do not hold the tensors of its manifest")
     for name, tensor in stored.items():
-        if sum(size for size, _ in described[name]["blocks"]) != tensor.nbytes:
+        if not tiles(tensor, _counts(size for size, _ in described[name]["blocks"])):
             raise LoaderError(f"its checksums do not cover {name}")
-    request_of(manifest)
-    _require(manifest, created=int, made_by=str, machete=dict)
-    _require(manifest["options"], slots=list)
+    _require(manifest, created=int, made_by=str)
+    if not 0 <= manifest["created"] < _LAST_TIME:
+        raise ValueError("created is no time")
+
+    options, text = manifest["options"], str | None
+    _require(options, slots=list)
+    for row in options["slots"]:
+        _counts(row)
+    _require(options["recipe"], dense=text, experts=text, dtype=str, machete=text, kv_cache=text, foreign=str)
+    recipe, _ = request_of(manifest)
+    if manifest["machete"] != _machete(recipe, stored, live=manifest["made_by"] == "server"):
+        raise LoaderError("its Machete marks are not those of its tensors")
+
     _require(source, path=str, config=dict, tensors=str, files=dict)
     for file in source["files"].values():
-        _require(file, ranges=list, hash=str)
-    for mark in manifest["machete"].values():
-        _require(mark, state=str, groups=int)
+        _require(file, hash=str)
+        if len(_counts(file["ranges"])) % 2:
+            raise ValueError("a range has no length")
 
 
 def request_of(manifest: Manifest) -> tuple[Recipe, Placement]:
@@ -77,16 +89,23 @@ def signature(tensors: Mapping[str, LazyTensor]) -> dict[str, tuple[str, tuple[i
     return {name: (tensor.dtype.name, tensor.shape) for name, tensor in tensors.items()}
 
 
-def _machete(tensors: Mapping[str, LazyTensor], prepacked: bool) -> dict[str, dict[str, Any]]:
+def _machete(recipe: Recipe, tensors: Mapping[str, LazyTensor], live: bool) -> dict[str, dict[str, Any]]:
     """Only Machete's weights are int32. Their scales are `[groups, out]`, in either state."""
     return {
-        name: {"state": "prepacked" if prepacked else "plain", "groups": tensors[f"{name}_scale"].shape[0]}
+        name: {"state": "prepacked" if live else "plain", "groups": tensors[f"{name}_scale"].shape[0]}
         for name, tensor in tensors.items()
-        if tensor.dtype == INT32 and f"{name}_scale" in tensors
+        if recipe.machete and tensor.dtype == INT32 and f"{name}_scale" in tensors
     }
 
 
-def _require(record: Mapping[str, Any], **kinds: type) -> None:
+def _require(record: Mapping[str, Any], **kinds: type | UnionType) -> None:
     for key, kind in kinds.items():
         if not isinstance(record[key], kind):
-            raise TypeError(f"{key} is no {kind.__name__}")
+            raise TypeError(f"{key} is a {type(record[key]).__name__}")
+
+
+def _counts(values: Iterable[Any]) -> list[int]:
+    counts = list(values)
+    if not set(map(type, counts)) <= {int} or min(counts, default=0) < 0:
+        raise ValueError("a size, an offset or an index is negative or not whole")
+    return counts

@@ -17,10 +17,10 @@ _MOST = 20_000
 
 
 def read_stamps(entry: Path) -> list[str]:
-    """The newest first."""
+    """The newest first. Ours are in ASCII, and other text might not survive being written back."""
     with suppress(LoaderError):
         if isinstance(stamps := read_json(entry / _FILE), list):
-            return [stamp for stamp in stamps if isinstance(stamp, str)]
+            return [stamp for stamp in stamps if isinstance(stamp, str) and stamp.isascii()]
     return []
 
 

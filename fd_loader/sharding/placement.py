@@ -45,6 +45,7 @@ class Placement:
         for name in ("sequence_parallel", "draft"):
             if getattr(self, name) not in (True, False):
                 raise LoaderError(f"{name} must be True or False, not {getattr(self, name)!r}")
+            object.__setattr__(self, name, bool(getattr(self, name)))  # 1 and NumPy's True must give one cache key
         if self.role not in get_args(Role):
             raise LoaderError(f"role must be one of {', '.join(get_args(Role))}, not {self.role!r}")
         if self.ep_size == 1 and self.moe_tp_size > 1 and (self.moe_tp_size, self.moe_tp_rank) != self.expert_tp:
