@@ -121,6 +121,14 @@ def test_shard_keeps_the_draft_block(tmp_path, run, folder):
     assert_same(loaded(fd.plan(tmp_path / "output", placement)), tp_share(draft, 2, 1))
 
 
+def test_shard_keeps_a_draft_folders_own_config(source, tmp_path, run):
+    config = ERNIE_MOE | {"intermediate_size": 32}
+    write(source / "mtp", draft := arrays(layer_shapes(config, "ernie.mtp_block.0")), config)
+    run("shard", source, tmp_path / "output", "-tp", 2)
+    placement = fd.Placement(tp_size=2, tp_rank=1, draft=True)
+    assert_same(loaded(fd.plan(tmp_path / "output", placement)), tp_share(draft, 2, 1))
+
+
 def test_shard_keeps_stored_scales_that_the_scale_file_does_not_replace(tmp_path, run):
     config = LLAMA | {"quantization_config": {"kv_cache_quant_type": "int8"}}
     source = write(tmp_path / "source", model(LLAMA, "ernie") | kv_scales(2, np.float32([1, 2])), config)

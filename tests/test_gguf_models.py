@@ -51,13 +51,15 @@ def test_what_is_written_from_gguf_has_the_config_to_be_cut(model, tmp_path, com
     assert_same(arrays(fd.plan(tmp_path / "out", rank)), arrays(fd.plan(folder, rank)))
 
 
-@pytest.mark.parametrize("place", [".", "out"], ids=["beside the file", "in the output"])
-def test_a_real_config_outranks_the_metadata(tmp_path, place):
+@pytest.mark.parametrize("command", ["convert", "shard"])
+def test_a_gguf_files_neighbours_are_not_copied_and_the_outputs_config_stays(tmp_path, command):
     path = write(tmp_path / "m.gguf", "llama", {"output_norm.weight": np.ones(4, np.float32)})
-    (tmp_path / "out").mkdir()
-    (tmp_path / place / "config.json").write_text('{"mine": 1}')
-    assert main(["convert", str(path), str(tmp_path / "out")]) == 0
-    assert (tmp_path / "out/config.json").read_text() == '{"mine": 1}'
+    (output := tmp_path / "out").mkdir()
+    for file in (tmp_path / "config.json", tmp_path / "notes.txt", output / "config.json"):
+        file.write_text(f'{{"in": "{file.parent.name}"}}')
+    assert main([command, str(path), str(output)]) == 0
+    assert (output / "config.json").read_text() == '{"in": "out"}'
+    assert not (output / "notes.txt").exists()
 
 
 def test_quantized_values_are_the_packages_and_cuts_commute_with_dequantizing(model, tmp_path):

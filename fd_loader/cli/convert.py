@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fd_loader.checkpoint.gguf import stage_config
+from fd_loader.checkpoint.companions import stage_companions
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.checkpoint.ties import tied_duplicates
 from fd_loader.checkpoint.writing import copy_companions, staging, write_file, write_shards
@@ -71,7 +71,7 @@ def _as_safetensors(checkpoint: Checkpoint, options: argparse.Namespace) -> tupl
     models = {Path(): checkpoint}
     if (checkpoint.folder / DRAFT_FOLDER).is_dir() and not os.path.isfile(options.model):
         models[Path(DRAFT_FOLDER)] = open_checkpoint(checkpoint.folder / DRAFT_FOLDER)
-    sources = {place: model.folder for place, model in models.items()}
+    rank_folders: dict[Path, Path] = {}
     outputs: _Outputs = {}
     dropped: dict[str, str] = {}
     for place, model in models.items():
@@ -84,16 +84,18 @@ def _as_safetensors(checkpoint: Checkpoint, options: argparse.Namespace) -> tupl
                 if name not in duplicates
             }
             if rank.folder != model.folder:
-                sources[folder] = rank.folder
+                rank_folders[folder] = rank.folder
     stamp = _stamp(checkpoint.ranks[0].files[0])
     with staging(options.output, _total(*outputs.values()), "Converting") as (stage, filler, advance):
         for folder in outputs:
             (stage / folder).mkdir(parents=True, exist_ok=True)
-        for folder, source in sources.items():
+        for place, model in models.items():
+            stage_companions(model, stage / place, options.output / place)
+        for folder, source in rank_folders.items():
             copy_companions(source, stage / folder, options.output / folder)
-            if dtype is not None:
+        if dtype is not None:
+            for folder in (*models, *rank_folders):
                 _restate_dtype(stage / folder / "config.json", options.output / folder / "config.json", dtype.name)
-        stage_config(checkpoint.config, stage, options.output)
         for folder, tensors in outputs.items():
             write_shards(in_order(tensors), stage / folder, filler, advance, stamp=stamp)
     return outputs, dropped

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fd_loader.checkpoint.gguf import stage_config
+from fd_loader.checkpoint.companions import stage_companions
 from fd_loader.checkpoint.kv_scales import find_scales
 from fd_loader.checkpoint.reading import Checkpoint
-from fd_loader.checkpoint.writing import copy_companions, staging, write_shards
+from fd_loader.checkpoint.writing import staging, write_shards
 from fd_loader.cli.options import Commands, add_command, add_parallelism, checkpoint_of
 from fd_loader.cli.output import print_json, print_table, size
 from fd_loader.cli.signals import unwinding_on_signals
 from fd_loader.errors import LoaderError
 from fd_loader.layouts import checkpoint as layout
-from fd_loader.planning.share import Share
+from fd_loader.planning.share import DRAFT_FOLDER, Share
 from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.order import in_order
@@ -33,36 +34,43 @@ def run(options: argparse.Namespace) -> None:
     checkpoint = checkpoint_of(options)
     if len(checkpoint.ranks) > 1:
         raise LoaderError(f"{checkpoint.folder} is cut into {len(checkpoint.ranks)} ranks already")
-    ranks = [_rank_tensors(checkpoint, options, rank) for rank in range(options.tensor_parallel_size)]
-    sizes = [sum(tensor.nbytes for tensor in tensors.values()) for tensors in ranks]
-    with staging(options.output, sum(sizes), "Sharding") as (stage, filler, advance):
-        copy_companions(checkpoint.folder, stage, options.output)
-        stage_config(checkpoint.config, stage, options.output)
-        for rank, tensors in enumerate(ranks):
-            (stage / f"rank{rank}").mkdir()
-            write_shards(in_order(tensors), stage / f"rank{rank}", filler, advance)
-    reports: list[dict[str, Any]] = [
-        {"rank": rank, "path": str(options.output / f"rank{rank}"), "tensors": len(ranks[rank]), "bytes": count}
-        for rank, count in enumerate(sizes)
-    ]
+    models: dict[Path, Checkpoint] = {}
+    outputs: dict[tuple[Path, int], dict[str, LazyTensor]] = {}
+    for rank in range(options.tensor_parallel_size):
+        for share in _shares(checkpoint, options, rank):
+            # A draft block that has a folder keeps it, since its config may differ from the main model's.
+            place = Path() if share.checkpoint is checkpoint else Path(DRAFT_FOLDER)
+            models[place] = share.checkpoint
+            outputs.setdefault((place, rank), {}).update(_tensors(share))
+    sizes = {key: sum(tensor.nbytes for tensor in tensors.values()) for key, tensors in outputs.items()}
+    reports: list[dict[str, Any]] = []
+    with staging(options.output, sum(sizes.values()), "Sharding") as (stage, filler, advance):
+        for place, model in models.items():
+            (stage / place).mkdir(exist_ok=True)
+            stage_companions(model, stage / place, options.output / place)
+        for (place, rank), tensors in outputs.items():
+            folder = place / f"rank{rank}"
+            (stage / folder).mkdir()
+            write_shards(in_order(tensors), stage / folder, filler, advance)
+            path = str(options.output / folder)
+            reports.append({"rank": rank, "path": path, "tensors": len(tensors), "bytes": sizes[place, rank]})
     if options.json:
         print_json({"ranks": reports})
     else:
-        rows = [(r["path"], r["tensors"], size(r["bytes"])) for r in reports]
-        print_table([("folder", "tensors", "size"), *rows])
+        print_table([("folder", "tensors", "size"), *[(r["path"], r["tensors"], size(r["bytes"])) for r in reports]])
 
 
-def _rank_tensors(checkpoint: Checkpoint, options: argparse.Namespace, rank: int) -> dict[str, LazyTensor]:
+def _shares(checkpoint: Checkpoint, options: argparse.Namespace, rank: int) -> Iterator[Share]:
     """The main model and any draft block. For expert parallelism, every folder holds all experts, whole."""
     placement = Placement(
         tp_size=options.tensor_parallel_size, tp_rank=rank, sequence_parallel=options.sequence_parallel
     )
-    main = Share(checkpoint, placement, whole_experts=options.enable_expert_parallel)
-    tensors = layout.tensors(main)
+    yield (main := Share(checkpoint, placement, whole_experts=options.enable_expert_parallel))
     if main.has_draft:
-        draft = Share(checkpoint, replace(placement, draft=True), whole_experts=options.enable_expert_parallel)
-        tensors |= layout.tensors(draft)
-    if find_scales(checkpoint.folder):  # it is copied, since FastDeploy reads the file
-        for name in main.file_scales:
-            tensors.pop(name, None)
-    return tensors
+        yield Share(checkpoint, replace(placement, draft=True), whole_experts=options.enable_expert_parallel)
+
+
+def _tensors(share: Share) -> dict[str, LazyTensor]:
+    """Without the scales of a file that is copied: FastDeploy reads the file."""
+    copied = share.file_scales if find_scales(share.checkpoint.folder) else {}
+    return {name: tensor for name, tensor in layout.tensors(share).items() if name not in copied}
