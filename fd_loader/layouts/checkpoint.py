@@ -58,7 +58,8 @@ def _oriented(share: Share, weight: Weight, input_first: bool) -> dict[str, Lazy
     module = weight.module
     if module is None or weight.lacks_rule:
         if weight.has_matrix:
-            raise share.no_rule(weight, "whether it is a linear layer's matrix", "load it without `orientation`")
+            question = "whether it is a linear layer's matrix"
+            raise share.survey.no_rule(weight, question, "load it without `orientation`")
         return weight.parts
     matrix = module.kind in (Kind.LINEAR, Kind.ROUTER, Kind.HEAD) and "weight" in weight.parts
     if not matrix or share.cutter.input_first(weight) == input_first:

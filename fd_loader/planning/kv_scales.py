@@ -11,6 +11,7 @@ from fd_loader.checkpoint.kv_scales import FILE_NAME, SCALE_NAME, find_scales, r
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError
 from fd_loader.planning.cutter import Cutter, distinct
+from fd_loader.planning.survey import KV_SCALE_KEYS
 from fd_loader.sharding.weights import Weight
 from fd_loader.tensor.lazy import LazyTensor
 
@@ -60,7 +61,7 @@ def check_heads(cutter: Cutter, weights: Iterable[Weight]) -> None:
 
 
 def is_scale(weight: Weight) -> bool:
-    return weight.key.startswith(("self_attn.cachek_", "self_attn.cachev_"))
+    return weight.key.startswith(KV_SCALE_KEYS)
 
 
 def _cache_type(config: Config) -> str:

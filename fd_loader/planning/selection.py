@@ -50,7 +50,7 @@ class Selection:
         if first and last:
             return True
         if self._survey.no_rules:
-            raise no_rule(self._survey, weight, "which stage it belongs to", "load it with pp_size 1")
+            raise self._survey.no_rule(weight, "which stage it belongs to", "load it with pp_size 1")
         if weight.key == "embed_tokens":
             return first or (last and self.tied)
         return last if weight is self.head or weight.name == f"{self._survey.root}norm" else first
@@ -66,9 +66,4 @@ class Selection:
         for key, module in self._survey.model.layer.items():
             if key.partition(".")[0] == block:
                 return module.role in ("all", role)
-        raise no_rule(self._survey, weight, "which role it belongs to", 'load it with role "all"')
-
-
-def no_rule(survey: Survey, weight: Weight, question: str, way_out: str) -> LoaderError:
-    reason = survey.no_rules or f"the {survey.family} family has no such tensor"
-    return LoaderError(f"{weight}: no rule says {question} ({reason}); {way_out}")
+        raise self._survey.no_rule(weight, "which role it belongs to", 'load it with role "all"')

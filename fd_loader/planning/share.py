@@ -12,7 +12,7 @@ from fd_loader.io.memory import collector_paused
 from fd_loader.planning.cutter import Cutter, distinct
 from fd_loader.planning.experts import Experts, is_stack
 from fd_loader.planning.kv_scales import check_heads, check_scales, is_scale, scales_from_file
-from fd_loader.planning.selection import Selection, no_rule
+from fd_loader.planning.selection import Selection
 from fd_loader.planning.survey import Section, Survey
 from fd_loader.sharding.modules import InexactCutError, Kind
 from fd_loader.sharding.packing import Packing
@@ -83,7 +83,7 @@ class Share:
             return weight
         if module is None or weight.lacks_rule:
             if size > 1 and len(self.checkpoint.ranks) == 1 and weight.has_matrix:
-                raise self.no_rule(weight, f"how to cut it for {size} ranks", "load it with tp_size 1")
+                raise self.survey.no_rule(weight, f"how to cut it for {size} ranks", "load it with tp_size 1")
             return weight
         if placement.sequence_parallel and module.whole_with_sequences:
             if placement.draft or (weight.layer or 0) >= self.survey.model.sequence_parallel_from:
@@ -107,9 +107,6 @@ class Share:
                 continue
             sizes.append(size)
         return sizes
-
-    def no_rule(self, weight: Weight, question: str, way_out: str) -> LoaderError:
-        return no_rule(self.survey, weight, question, way_out)
 
     def _section(self) -> Section:
         draft = self.placement.draft
@@ -152,7 +149,7 @@ class Share:
         maybe_in_layer = weight.layer is not None or not self.survey.family
         if weight.module is None and self.placement.ep_size > 1 and maybe_in_layer:
             if any(tensor.ndim == 3 and tensor.shape[:1] == self.config.experts for tensor in weight.parts.values()):
-                raise self.no_rule(weight, "whether it stacks the experts", "load it with ep_size 1")
+                raise self.survey.no_rule(weight, "whether it stacks the experts", "load it with ep_size 1")
         return weight
 
     def _tied_head(self, head: Weight, embedding: Weight) -> Weight:

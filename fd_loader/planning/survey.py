@@ -11,11 +11,15 @@ from functools import cache, cached_property, lru_cache
 from itertools import accumulate
 
 from fd_loader.checkpoint.config import Config, MissingKeyError
+from fd_loader.errors import LoaderError
 from fd_loader.families import FAMILIES, family_of
 from fd_loader.families.blocks import Model, Modules
 from fd_loader.sharding.modules import Kind, Module
 from fd_loader.sharding.weights import Weight
 from fd_loader.tensor.lazy import LazyTensor
+
+KV_SCALE_KEYS = ("self_attn.cachek_", "self_attn.cachev_")
+"""What the names of KV-cache scales start with, within a layer."""
 
 _LAYER = re.compile(r"((?:.*?\.)?)(layers|mtp_block)\.([0-9]{1,9})\.(.*)", re.DOTALL)
 _NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")
@@ -92,6 +96,10 @@ class Survey:
                 found += self.expert(bank, number, bisect_right(ends, number))
         return {weight.name: weight for weight in found}
 
+    def no_rule(self, weight: Weight, question: str, way_out: str) -> LoaderError:
+        reason = self.no_rules or f"the {self.family} family has no such tensor"
+        return LoaderError(f"{weight}: no rule says {question} ({reason}); {way_out}")
+
     def _sort(self) -> None:
         banks: defaultdict[str, list[str]] = defaultdict(list)
         others = []
@@ -127,7 +135,7 @@ class Survey:
         prefix, kind, number, rest = found.groups()
         if kind == "mtp_block" or section is self.draft:
             return self.draft, int(number), rest
-        if self.root not in (None, prefix) and not rest.startswith(("self_attn.cachek_", "self_attn.cachev_")):
+        if self.root not in (None, prefix) and not rest.startswith(KV_SCALE_KEYS):
             return self.main, None, name
         beyond = 0 < self._layers <= int(number) and (self.family or self.root is not None)
         return self.draft if beyond else self.main, int(number), rest
