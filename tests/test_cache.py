@@ -9,13 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoints import assert_same, kv_scales, loaded, read_back, write_json
+from checkpoints import assert_same, kv_scales, loaded, read_back, values, write_json
 from recorded_runs import digests, flags, placement, run_of
 
 import fd_loader as fd
+from fd_loader.cache.blocks import in_blocks, tiles
 from fd_loader.cache.identity import hash_value
 from fd_loader.cli import main
 from fd_loader.io.reader import Reader
+from fd_loader.tensor.lazy import from_array
+from fd_loader.tensor.pieces import slabs
 
 NAME = "qwen3_moe"
 WHOLE = run_of(NAME, quantization="wint8", tp=1, dp=1)
@@ -274,6 +277,17 @@ def test_a_malformed_manifest_is_damage(folder, capsys, fault):
     assert [row["status"] for row in command(capsys, "list", folder)[1]] == ["damaged"]
     tensors = cached(folder)
     assert not tensors.hit and digests(tensors) == WHOLE["parameters"] and not damaged.exists()
+
+
+@pytest.mark.parametrize("shape", [(), (24,), (4, 6), (2, 1, 3, 4), (3, 2, 1)])
+def test_blocks_of_any_size_that_a_build_writes_are_read_back(shape):
+    array = values("w", *shape)
+    for most in range(1, array.nbytes + 2):
+        sizes = [slab.nbytes for slab in slabs(from_array(array), most)]
+        assert tiles(from_array(array), sizes)
+        blocks = [(size, "") for size in sizes]
+        tensor = in_blocks(from_array(array), blocks, lambda block, _, __, filler, out: filler.fill(block, out))
+        assert [view.nbytes for view in tensor.views()] == sizes and np.array_equal(tensor.numpy(), array)
 
 
 def test_a_later_format_is_left_alone(folder, capsys):

@@ -75,7 +75,7 @@ def check(manifest: Manifest, stored: Mapping[str, LazyTensor]) -> None:
 
     _require(source, path=str, config=dict, tensors=str, files=dict)
     for file in source["files"].values():
-        _require(file, hash=str)
+        _require(file, ranges=list, hash=str)
         if len(_counts(file["ranges"])) % 2:
             raise ValueError("a range has no length")
 
