@@ -23,7 +23,8 @@ setup(
     extras_require={
         # Paddle imports setuptools without declaring it, and environments of Python 3.12 or of uv lack it.
         "cpu": ["paddlepaddle>=3.0", "setuptools"],
-        "gpu": ["paddlepaddle-gpu", "setuptools", "cuda-bindings"],
+        # PyPI's GPU builds end at 2.6, which must not land on a working Paddle. Later ones are on Paddle's index.
+        "gpu": ["paddlepaddle-gpu>=3.0", "setuptools", "cuda-bindings"],
         "hub": ["huggingface_hub>=0.23"],
         "gguf": ["gguf>=0.17"],
         "torch": ["torch>=2.6"],
