@@ -25,6 +25,7 @@ setup(
         "cpu": ["paddlepaddle>=3.0", "setuptools"],
         # PyPI's GPU builds end at 2.6, which must not land on a working Paddle. Later ones are on Paddle's index.
         "gpu": ["paddlepaddle-gpu>=3.0", "setuptools", "cuda-bindings"],
+        "paddleformers": ["paddleformers"],  # for its models, as targets of `load_into`
         "hub": ["huggingface_hub>=0.23"],
         "gguf": ["gguf>=0.17"],
         "torch": ["torch>=2.6"],

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import paddle
 
 from fd_loader.cache.entry import MANIFEST, Entry
 from fd_loader.checkpoint.discovery import discover, rank_folders
@@ -26,7 +25,7 @@ from fd_loader.checkpoint.kv_scales import find_scales, read_scales
 from fd_loader.checkpoint.reading import open_checkpoint, read_files
 from fd_loader.errors import LoaderError, listing
 from fd_loader.runtime.loading import load, stream
-from fd_loader.runtime.paddle_tensors import from_numpy
+from fd_loader.runtime.paddle_tensors import from_numpy, paddle
 from fd_loader.server import compat
 from fd_loader.server.settings import reading_options, setting
 from fd_loader.tensor.dtypes import float_dtype

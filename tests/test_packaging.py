@@ -43,6 +43,9 @@ def test_the_requirements_are_what_the_source_imports_and_paddle_is_optional(whe
         if isinstance(node, ast.Import | ast.ImportFrom):
             names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
             imported |= {name.partition(".")[0] for name in names}
-    # Numba brings the llvmlite that it was built for, and setuptools is for Paddle.
+    # Numba brings the llvmlite that it was built for, setuptools is for Paddle, and PaddleFormers is for callers.
     imported -= {*sys.stdlib_module_names, "fd_loader", "llvmlite"}
-    assert {MODULES.get(name, name.replace("-", "_")) for name in required} == imported | {"setuptools"}
+    assert {MODULES.get(name, name.replace("-", "_")) for name in required} == imported | {
+        "paddleformers",
+        "setuptools",
+    }

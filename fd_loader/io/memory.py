@@ -1,7 +1,8 @@
 """Host memory for tensors and buffers.
 
-First touching memory costs more than reading a cached file into it. So memory comes from huge pages, which
-fault 512 times less often, and what a consumer drops during a load is handed out again.
+First touching memory costs more than reading a cached file into it. So a small job's memory comes from the C heap,
+which has often been touched before, and a large job's from huge pages, which fault 512 times less often. What a
+consumer drops during a load is handed out again.
 """
 
 from __future__ import annotations
@@ -24,8 +25,10 @@ from fd_loader.io.libc import PAGE
 Array = NDArray[Any]
 MiB = 1 << 20
 
+_BYTE = np.dtype(np.uint8)
 _ALIGNMENT = 64  # what Paddle's own CPU allocator gives
 _SMALL = 64 << 10  # below this, whole pages would waste too much
+_FROM_HEAP = 24 * MiB
 _ARENA = 64 * MiB
 _MOST_SPARE = 192 * MiB
 _SPARE_WHEN_GROWING = 32 * MiB  # the rest is given back before new memory is taken, so spares never raise the peak
@@ -59,6 +62,7 @@ class Allocator:
         self._lock = threading.RLock()  # an array can be collected, and so released, in the middle of any call
         self._arena: mmap.mmap | None = None
         self._used = 0
+        self._heap_left = _FROM_HEAP
         self._spare: dict[int, list[_Region]] = {}
         self._spare_bytes = 0
         self._spare_limit = spare
@@ -67,8 +71,7 @@ class Allocator:
         size = math.prod(shape) * dtype.itemsize
         if size >= _SMALL:
             return np.ndarray(shape, dtype, self.pages(size))
-        padded = bytearray(size + _ALIGNMENT)
-        return np.ndarray(shape, dtype, padded, -ctypes.addressof(ctypes.c_char.from_buffer(padded)) % _ALIGNMENT)
+        return _from_heap(shape, dtype, size, _ALIGNMENT)
 
     def pages(self, size: int) -> Array:
         """`size` bytes that start on a page boundary."""
@@ -77,6 +80,9 @@ class Allocator:
             if spare := self._spare.get(rounded):
                 region = spare.pop()
                 self._spare_bytes -= rounded
+            elif rounded <= self._heap_left:
+                self._heap_left -= rounded
+                return _from_heap((size,), _BYTE, size, PAGE)
             else:
                 self._trim(max(_SPARE_WHEN_GROWING, self._spare_bytes - rounded))
                 region = self._carve(rounded)
@@ -119,6 +125,11 @@ class Allocator:
                     arena, offset = regions.pop()
                     self._spare_bytes -= size
                     arena.madvise(mmap.MADV_DONTNEED, offset, size)
+
+
+def _from_heap(shape: tuple[int, ...], dtype: np.dtype[Any], size: int, alignment: int) -> Array:
+    padded = np.empty(size + alignment, _BYTE)
+    return np.ndarray(shape, dtype, padded, -ctypes.addressof(ctypes.c_char.from_buffer(padded)) % alignment)  # type: ignore[arg-type]
 
 
 def _huge_pages(size: int) -> mmap.mmap:

@@ -67,9 +67,9 @@ class ExpertStore:
         self._framework = framework
         self._place = place_of(framework, device)
         self._threads = positive("threads", threads, THREADS)
-        self._filler = Filler()
-        self._filler.allocator = Allocator(spare=2 * largest)  # an evicted expert's pages go to the next one
-        self._crew = self._filler.crew = ThreadPoolExecutor(self._threads, "fd_loader")
+        self._pool = ThreadPoolExecutor(self._threads, "fd_loader")
+        # An evicted expert's pages go to the next one.
+        self._filler = Filler(allocator=Allocator(spare=2 * largest), pool=self._pool)
         fetch = partial(_fetch, named, self._filler, framework, self._place, self._threads)
         self._cache = ExpertCache(self.sizes, self.budget, fetch)
 
@@ -143,7 +143,7 @@ class ExpertStore:
     def close(self) -> None:
         """Stop prefetching, drop the experts and close the files. Tensors that were handed out stay valid."""
         self._cache.close()
-        self._crew.shutdown()
+        self._pool.shutdown()
         self._filler.reader.close()
         self._filler.allocator.close()
 

@@ -33,18 +33,20 @@ def fill(
 ) -> None:
     """Host memory is read into directly. A device is copied to by Paddle, or, if `upload` says so, by the ring."""
     use_ring = _wants_ring(upload)
-    on_host: list[tuple[Array, LazyTensor]] = []
+    arrays: list[Array] = []
+    on_host: list[LazyTensor] = []
     on_cuda: defaultdict[int, list[Transfer]] = defaultdict(list)
     elsewhere: list[Job] = []
     for name, tensor, out in jobs:
         if 0 in tensor.shape:
             continue
-        if isinstance(out, np.ndarray):
-            on_host.append((out, tensor))
-            continue
-        paddle_side().materialize(name, out)
-        if (memory := paddle_side().host_memory(out)) is not None:
-            on_host.append((memory, tensor))
+        memory = out
+        if not isinstance(out, np.ndarray):
+            paddle_side().materialize(name, out)
+            memory = paddle_side().host_memory(out)
+        if memory is not None:
+            arrays.append(memory)
+            on_host.append(tensor)
         elif use_ring and (device := paddle_side().cuda_device(out)) is not None:
             on_cuda[device].append((name, tensor, out.data_ptr()))
         else:
@@ -54,7 +56,7 @@ def fill(
     total = sum(tensor.nbytes for _, tensor, _ in jobs)
     with reporting(progress, "Loading", total) as advance:
         Pipeline(
-            on_host,
+            zip(arrays, on_host, strict=True),
             filler,
             allocate=lambda batch: batch.keys,
             finish=lambda batch: advance(batch.nbytes),

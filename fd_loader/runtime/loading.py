@@ -13,7 +13,7 @@ from fd_loader.io.reader import Observer
 from fd_loader.runtime import paddle_side
 from fd_loader.runtime.filling import fill
 from fd_loader.runtime.targets import match
-from fd_loader.tensor.blocks import as_bytes
+from fd_loader.tensor.blocks import as_bytes, block_type
 from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.order import in_order
@@ -95,10 +95,11 @@ def deliverable(named: Named, framework: str) -> Named:
         return named
     if framework != "paddle":
         raise LoaderError(f'framework must be "paddle" or "numpy", not {framework!r}')
-    named = [(name, as_bytes(tensor)) for name, tensor in named]
-    for name, tensor in named:
-        paddle_side().check_supported(name, tensor.dtype)
-    return named
+    examples = {tensor.dtype: name for name, tensor in reversed(named)}
+    for dtype, name in examples.items():
+        if not block_type(dtype):
+            paddle_side().check_supported(name, dtype)
+    return [(name, as_bytes(tensor)) for name, tensor in named] if any(map(block_type, examples)) else named
 
 
 def deliver(

@@ -12,8 +12,10 @@ from fd_loader.io.memory import Array, at_address
 from fd_loader.tensor.dtypes import DType
 
 try:
-    import paddle
-except ImportError as error:
+    import paddle as paddle
+except ModuleNotFoundError as error:
+    if error.name != "paddle":  # it is there, and broken
+        raise
     raise LoaderError(
         'Paddle tensors need Paddle: install the extra `fd_loader[cpu]` or a GPU build, or pass framework="numpy"'
     ) from error
@@ -42,7 +44,8 @@ _TO_PADDLE: dict[DType, tuple[DType, Any]] = {
     if hasattr(paddle, name)
 }
 _TO_NUMPY: dict[Any, DType] = {theirs: ours for ours, (_, theirs) in _TO_PADDLE.items()}
-_HOST = paddle.CPUPlace()
+_HOST, _ANY = paddle.CPUPlace(), paddle.uint8
+_empty = paddle.base.core.eager.ops.empty
 
 
 def check_supported(name: str, dtype: DType) -> None:
@@ -57,7 +60,8 @@ def numpy_dtype(tensor: Tensor) -> DType | None:
 def from_numpy(array: Array) -> Tensor:
     """A CPU tensor that shares the contiguous array's memory and keeps it alive."""
     carrier, dtype = _TO_PADDLE[array.dtype]
-    tensor = paddle.Tensor(array.view(carrier), _HOST, False, True)
+    tensor = _empty([0], _ANY, _HOST)  # `paddle.Tensor(array, zero_copy=True)` does the same in thrice the time
+    tensor.get_tensor().set(array.view(carrier), _HOST, True)
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
@@ -94,7 +98,7 @@ def cuda_stream(device: int) -> int:
 
 def empty(name: str, shape: tuple[int, ...], dtype: DType, place: Any) -> Tensor:
     try:
-        return paddle._C_ops.empty(list(shape), _TO_PADDLE[dtype][1], place)
+        return _empty(list(shape), _TO_PADDLE[dtype][1], place)
     except MemoryError as error:
         raise LoaderError(
             f"{place} has no memory left for {name}, {dtype}{list(shape)}; free some, quantize, or use more ranks"

@@ -13,6 +13,7 @@ from fd_loader.io.memory import Array
 from fd_loader.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 _KERNELS_FROM = 1 << 15  # elements of a matrix; small models never pay for importing Numba
+_BITS_FROM = 1 << 10
 _CONVERTIBLE = (BFLOAT16, FLOAT16, FLOAT32)
 _BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _importing = threading.Lock()
@@ -27,11 +28,12 @@ def compiled(module: str) -> Any:
 
 def copy(source: Array, out: Array) -> None:
     """`out[...] = source`."""
-    if source.size >= _KERNELS_FROM and _copy_with_kernels(source, out):
+    size = source.size
+    if size >= _KERNELS_FROM and _copy_with_kernels(source, out):
         return
-    if source.dtype == out.dtype and (bits := _BITS.get(out.itemsize)):
+    if size >= _BITS_FROM and source.dtype == out.dtype and (bits := _BITS.get(out.itemsize)):
         source, out = source.view(bits), out.view(bits)  # ml_dtypes' types are copied one element at a time
-    np.copyto(out, source, casting="unsafe")
+    out[...] = source
 
 
 def _copy_with_kernels(source: Array, out: Array) -> bool:

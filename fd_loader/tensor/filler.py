@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import Executor
+from operator import itemgetter
 from types import TracebackType
 
 from fd_loader.io.files import File
@@ -24,11 +26,12 @@ _KEPT = 96 * MiB
 class Filler:
     """What the threads of one load share: open files, memory, and computed results that are still to be asked for."""
 
-    def __init__(self, observer: Observer | None = None) -> None:
+    def __init__(
+        self, observer: Observer | None = None, *, allocator: Allocator | None = None, pool: Executor | None = None
+    ) -> None:
         self.reader = Reader(observer)
-        self.crew: Executor | None = None
-        """Waiting threads, for an owner whose many jobs are each too short to start their own."""
-        self.allocator = Allocator()
+        self.allocator = allocator or Allocator()
+        self.pool = pool
         self._staging: list[Array] = []
         self._lock = threading.Lock()
         self._running: dict[Computation, threading.Lock] = {}
@@ -59,7 +62,7 @@ class Filler:
         self.fill_pieces(pieces(tensor, out))
 
     def fill_pieces(self, work: Iterable[Piece]) -> None:
-        small: dict[File, list[Piece]] = {}
+        small: defaultdict[File, list[tuple[int, int, Piece]]] = defaultdict(list)
         for piece in work:
             view, out = piece
             source = view.source
@@ -69,7 +72,7 @@ class Filler:
                 else:
                     copy(view.over(source), out)
             elif (extent := view.extent) < _SMALL:
-                small.setdefault(source, []).append(piece)
+                small[source].append((view.offset, view.offset + extent, piece))
             elif view.is_verbatim and out.flags.c_contiguous:
                 self.reader.read(source, view.offset, raw(out))
             else:
@@ -77,16 +80,17 @@ class Filler:
         for file, group in small.items():
             self._read_small(file, group)
 
-    def _read_small(self, file: File, work: list[Piece]) -> None:
-        work.sort(key=lambda piece: piece[0].offset)
-        first, start, stop = 0, work[0][0].offset, work[0][0].offset
-        for index, (view, _) in enumerate(work):
-            end = view.offset + view.extent
-            if view.offset > stop + _NEAR or end > start + PIECE:
-                self._read_staged(file, start, stop, work[first:index])
-                first, start = index, view.offset
-            stop = max(stop, end)
-        self._read_staged(file, start, stop, work[first:])
+    def _read_small(self, file: File, spans: list[tuple[int, int, Piece]]) -> None:
+        spans.sort(key=itemgetter(0))
+        start = stop = spans[0][0]
+        neighbours: list[Piece] = []
+        for offset, end, piece in spans:
+            if offset > stop + _NEAR or end > start + PIECE:
+                self._read_staged(file, start, stop, neighbours)
+                start, neighbours = offset, []
+            neighbours.append(piece)
+            stop = end if end > stop else stop
+        self._read_staged(file, start, stop, neighbours)
 
     def _read_staged(self, file: File, start: int, stop: int, work: list[Piece]) -> None:
         try:

@@ -23,12 +23,18 @@ _GAP = 256 << 10  # reading through a smaller gap is cheaper than another reques
 Piece = tuple[View, Array]
 
 
-def pieces(tensor: LazyTensor, out: Array, run_size: int = PIECE) -> Iterator[Piece]:
+def pieces(tensor: LazyTensor, out: Array, run_size: int = PIECE) -> Iterable[Piece]:
     """Views that together fill `out`, each with its window. A view of a file is one request, of at most `PIECE`.
 
     Bytes that are read as they lie are cut into equal runs of at most `run_size`.
     """
-    run_size = min(run_size, PIECE)
+    run_size = run_size if run_size < PIECE else PIECE
+    if type(tensor) is View and 0 < out.nbytes <= run_size and tensor.is_verbatim:  # a checkpoint may have a million
+        return [(tensor, out)]
+    return _pieces(tensor, out, run_size)
+
+
+def _pieces(tensor: LazyTensor, out: Array, run_size: int) -> Iterator[Piece]:
     for view, window in tensor.placed(out):
         if not window.size:
             continue

@@ -5,18 +5,16 @@ Every load, stream, save and upload is this pipeline with its own `allocate` and
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from fd_loader.errors import LoaderError
 from fd_loader.io.memory import Array, MiB
+from fd_loader.tensor.crew import Crew
 from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.pieces import PIECE, Piece, pieces
@@ -27,7 +25,7 @@ THREADS = 16
 
 MEMORY_LIMIT = 256 * MiB
 _SCRATCH_LIMIT = 128 * MiB
-_SPELL = 0.004  # seconds
+_LEAD = 2 * PIECE  # for each thread
 _MOST_TENSORS = 512  # in one batch, so that tiny tensors are spread over the threads too
 
 K = TypeVar("K")
@@ -67,28 +65,11 @@ def batched(items: Iterable[tuple[K, LazyTensor]], size: int = PIECE) -> Iterato
         yield batch
 
 
-class _Cores:
-    """Threads beyond the cores help while those wait for storage, and otherwise only evict each other's data."""
-
-    def __init__(self) -> None:
-        self.count = len(os.sched_getaffinity(0))
-        self._clock, self._used = time.perf_counter(), time.process_time()
-
-    def idle(self) -> bool:
-        """True once for each spell in which this process has left most of them unused."""
-        if (elapsed := time.perf_counter() - self._clock) < _SPELL:
-            return False
-        used = time.process_time() - self._used
-        self._clock, self._used = self._clock + elapsed, self._used + used
-        return used < 0.45 * self.count * elapsed
-
-
 class Pipeline(Generic[K]):
     """One pass over `items`. Call `run`, or iterate over `in_order`.
 
     `allocate` gives a batch's destinations (new arrays by default) and is called in order, once the budget admits
     the batch. `finish` is called by the thread that filled its last piece, while that is still in the CPU's cache.
-    There are at first only as many threads as cores; more start while they wait for storage.
     """
 
     def __init__(
@@ -103,9 +84,8 @@ class Pipeline(Generic[K]):
         task_size: int = PIECE,
     ) -> None:
         self._task_size = task_size
-        self._most_threads = positive("threads", threads, THREADS)
+        self._crew = Crew(positive("threads", threads, THREADS), filler.pool)
         self._limit = positive("memory_limit", memory_limit, MEMORY_LIMIT)
-        self._cores = _Cores()
         self._filler = filler
         self._allocate = allocate or (lambda batch: [filler.empty_like(tensor) for tensor in batch.tensors])
         self._finish = finish
@@ -118,18 +98,16 @@ class Pipeline(Generic[K]):
         self._tasks: deque[_Task[K]] = deque()
         self._queue: deque[Batch[K]] | None = None  # admitted batches, if a consumer takes them in order
         self._held = 0
+        self._ahead = 0  # the bytes of that queue
         self._scratch = 0
-        self._workers = 0
         self._idle = 0
-        self._threads: list[threading.Thread] = []
-        self._borrowed: list[Future[None]] = []
         self._stopped = False
         self._error: BaseException | None = None
 
     def run(self) -> None:
         """Fill and finish every batch. The calling thread works too, so a small job starts no other."""
         try:
-            self._workers = 1
+            self._crew.size = 1
             self._work()
             # Not `join`: when Ctrl-C interrupts that, CPython takes the thread for ended although it still writes.
             with self._lock:
@@ -145,7 +123,7 @@ class Pipeline(Generic[K]):
         self._queue = queue
         try:
             with self._lock:
-                self._start_thread()
+                self._crew.start(self._work)
             while True:
                 with self._lock:
                     while not self._error and not (queue[0].done if queue else self._upcoming is None):
@@ -155,6 +133,8 @@ class Pipeline(Generic[K]):
                     if not queue:
                         return
                     batch = queue.popleft()
+                    self._ahead -= batch.nbytes
+                    self._room.notify()
                 yield batch
                 with self._lock:
                     self._release(batch)
@@ -186,7 +166,7 @@ class Pipeline(Generic[K]):
                         return task
                 elif self._upcoming is None:
                     break
-                elif not self._held or self._held + self._upcoming.nbytes <= self._limit:
+                elif not self._held or (self._held + self._upcoming.nbytes <= self._limit and not self._far_ahead()):
                     self._admit(self._upcoming)
                     self._upcoming = next(self._batches, None)
                     continue
@@ -195,6 +175,10 @@ class Pipeline(Generic[K]):
                 self._idle -= 1
             self._room.notify_all()
             return None
+
+    def _far_ahead(self) -> bool:
+        """Reading ahead hides waits for storage. Cached bytes have none, and would only leave the CPU's cache."""
+        return not self._filler.reader.cold and self._ahead >= _LEAD * self._crew.size
 
     def _admit(self, batch: Batch[K]) -> None:
         self._held += batch.nbytes
@@ -216,6 +200,7 @@ class Pipeline(Generic[K]):
         self._tasks += tasks
         if self._queue is not None:
             self._queue.append(batch)
+            self._ahead += batch.nbytes
 
     def _complete(self, task: _Task[K]) -> None:
         batch = task.batch
@@ -245,23 +230,8 @@ class Pipeline(Generic[K]):
     def _recruit(self) -> None:
         if self._idle:
             self._room.notify()
-        elif self._workers < self._most_threads:
-            # The reader cannot tell for every file whether it is cached, but idle cores show a wait of any kind.
-            if self._workers < self._cores.count or self._filler.reader.cold or self._cores.idle():
-                try:
-                    self._start_thread()
-                except RuntimeError:  # the system allows no more, and those that run can do all the work
-                    self._most_threads = 0
-
-    def _start_thread(self) -> None:
-        self._workers += 1
-        if crew := self._filler.crew:
-            self._borrowed.append(crew.submit(self._work))
-            return
-        # Daemonic, so that an iterator that is never finished or closed cannot keep the interpreter from exiting.
-        thread = threading.Thread(target=self._work, name="fd_loader", daemon=True)
-        self._threads.append(thread)
-        thread.start()
+        else:
+            self._crew.grow(self._work, self._filler.reader.cold)
 
     def _stop(self) -> None:
         if sys.is_finalizing():  # daemon threads are frozen by now, perhaps with the lock
@@ -269,15 +239,9 @@ class Pipeline(Generic[K]):
         with self._lock:
             self._stopped = True
             self._room.notify_all()
-        if threading.current_thread() in self._threads:  # it can wait neither for itself nor for those that it blocks
-            return
-        for thread in filter(threading.Thread.is_alive, self._threads):
-            thread.join()
-        for helping in self._borrowed:
-            if not helping.cancel():
-                helping.result()
-        self._tasks.clear()
-        self._queue = None
+        if self._crew.join():
+            self._tasks.clear()
+            self._queue = None
 
 
 def positive(name: str, value: int | None, default: int) -> int:

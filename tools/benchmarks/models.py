@@ -34,12 +34,12 @@ _SIZES = {  # Qwen3-30B-A3B, but for a smaller vocabulary, which keeps its share
 
 
 @cache
-def _noise() -> np.ndarray:
-    return (np.random.default_rng(0).standard_normal(1 << 24, np.float32) * 0.02).astype(ml_dtypes.bfloat16)
+def _noise(dtype: Any) -> np.ndarray:
+    return (np.random.default_rng(0).standard_normal(1 << 24, np.float32) * 0.02).astype(dtype)
 
 
-def write(folder: Path, config: Mapping[str, Any], shards: Iterable[Shapes]) -> Path:
-    """Gaussian bfloat16 tensors, written by the safetensors package."""
+def write(folder: Path, config: Mapping[str, Any], shards: Iterable[Shapes], dtype: Any = ml_dtypes.bfloat16) -> Path:
+    """Gaussian tensors, written by the safetensors package."""
     if (folder / "config.json").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)
@@ -48,7 +48,7 @@ def write(folder: Path, config: Mapping[str, Any], shards: Iterable[Shapes]) -> 
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         arrays = {}
         for name, shape in shapes.items():
-            noise, count = _noise()[rng.integers(1 << 20) :], math.prod(shape)
+            noise, count = _noise(dtype)[rng.integers(1 << 20) :], math.prod(shape)
             arrays[name] = (noise[:count] if count <= len(noise) else np.resize(noise, count)).reshape(shape)
         save_file(arrays, folder / file)
         weight_map |= dict.fromkeys(shapes, file)
@@ -59,6 +59,27 @@ def write(folder: Path, config: Mapping[str, Any], shards: Iterable[Shapes]) -> 
 
 def shard_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.safetensors"))
+
+
+def size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in shard_files(folder))
+
+
+def small_and_large(workspace: Workspace) -> dict[str, Path]:
+    """Two models by their sizes, neither with the shapes of the other suites'."""
+    small = {"hidden_size": 256, "moe_intermediate_size": 128, "head_dim": 16, "vocab_size": 1024, "num_experts": 16}
+    large = {"hidden_size": 3072, "moe_intermediate_size": 1280, "num_experts": 40}
+    folders = [
+        qwen3_moe(workspace, "small", num_hidden_layers=2, **small),
+        qwen3_moe(workspace, "wide", num_hidden_layers=2, **large),
+    ]
+    return {f"{size(folder) / 1e6:,.0f} MB": folder for folder in folders}
+
+
+def many_tensors(workspace: Workspace) -> Path:
+    """As many tensors and shards as DeepSeek-V3 has, and almost no bytes."""
+    sizes = {"hidden_size": 16, "moe_intermediate_size": 8, "head_dim": 2, "vocab_size": 64}
+    return qwen3_moe(workspace, "many-tensors", 163, num_hidden_layers=58, num_experts=509, **sizes)
 
 
 def qwen3_moe(workspace: Workspace, name: str = "qwen3-moe", shards: int | None = None, **changes: int) -> Path:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +28,50 @@ def allocate(tensors: Mapping[str, fd.LazyTensor]) -> dict[str, Any]:
     return {name: paddle.zeros(tensor.shape, tensor.dtype.name) for name, tensor in tensors.items()}
 
 
-def sequential(files: Iterable[Path], targets: Targets) -> None:
-    """FastDeploy's default: map each file, and touch only the tensors that the rank keeps."""
+def mapped(
+    files: Iterable[Path], wanted: Targets | None = None, tp_rank: int = 0, framework: str = "paddle"
+) -> Iterator[tuple[str, Any]]:
+    """safetensors' tensors, cut where a wanted one is smaller. Paddle's are untouched maps, and NumPy's are copies."""
     for path in files:
-        with safetensors.safe_open(path, framework="paddle", device="cpu") as opened:
-            for name in opened.keys():  # noqa: SIM118
-                if name in targets:
-                    targets[name].copy_(opened.get_tensor(name), True)
+        with safetensors.safe_open(path, framework=framework, device="cpu") as opened:
+            for name in opened.offset_keys():
+                if wanted is None or name in wanted:
+                    tensor = opened.get_tensor(name)
+                    for axis, own in enumerate(wanted[name].shape if wanted else ()):
+                        if own < tensor.shape[axis]:
+                            tensor = tensor[(*[slice(None)] * axis, slice(tp_rank * own, (tp_rank + 1) * own))]
+                    yield name, tensor
+
+
+def owned(
+    files: Iterable[Path], wanted: Targets | None = None, tp_rank: int = 0, framework: str = "paddle"
+) -> dict[str, Any]:
+    pairs = mapped(files, wanted, tp_rank, framework)
+    if framework == "numpy":
+        return dict(pairs)
+    return {name: tensor.clone() if tensor.is_contiguous() else tensor.contiguous() for name, tensor in pairs}
+
+
+def consume(pairs: Iterable[tuple[str, Any]]) -> None:
+    """Copy each Paddle tensor once, since an untouched map has loaded nothing. NumPy's are loaded already."""
+    for _, tensor in pairs:
+        if isinstance(tensor, paddle.Tensor):
+            _sink(tuple(tensor.shape), tensor.dtype).copy_(tensor, True)
+
+
+_sink = cache(paddle.zeros)
+
+
+def list_names(files: Iterable[Path]) -> None:
+    for path in files:
+        with safetensors.safe_open(path, framework="numpy") as opened:
+            opened.keys()
+
+
+def sequential(files: Iterable[Path], targets: Targets, tp_rank: int = 0) -> None:
+    """FastDeploy's default: map each file, and touch only what the rank keeps."""
+    for name, tensor in mapped(files, targets, tp_rank):
+        targets[name].copy_(tensor, True)
 
 
 def threaded(files: Iterable[Path], targets: Targets) -> None:

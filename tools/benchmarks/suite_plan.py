@@ -16,8 +16,7 @@ from benchmarks.harness import OURS, Result, Workspace, race, warm
 
 
 def results(workspace: Workspace) -> Iterator[Result]:
-    sizes = {"hidden_size": 16, "moe_intermediate_size": 8, "head_dim": 2, "vocab_size": 64}
-    many = models.qwen3_moe(workspace, "many-tensors", 163, num_hidden_layers=58, num_experts=509, **sizes)
+    many = models.many_tensors(workspace)
     rank = fd.Placement(ep_size=8, ep_rank=3)
     contenders = {OURS: partial(fd.plan, many, rank), "orjson alone": partial(_parse, many)}
     yield race(workspace, "Plan one EP rank of 89,000 tensors in 163 shards", 0, contenders, {"orjson alone": 1 / 3})
