@@ -13,7 +13,7 @@ setup(
     # Paddle is an extra only: its CPU and GPU builds both install `paddle`, and a server's must stay.
     install_requires=[
         "filelock>=3.12",
-        "ml_dtypes>=0.5",
+        "ml_dtypes>=0.5,!=0.7.0",  # that release takes 0.4 s to import, twice as long as all the rest
         "numba>=0.60",
         "numpy>=1.26",
         "orjson>=3.9.15",

@@ -19,6 +19,7 @@ from fd_loader.errors import LoaderError, listing, os_errors
 from fd_loader.formats import READERS
 from fd_loader.formats.jsonfile import read_object
 from fd_loader.formats.shapes import MOST_TENSORS
+from fd_loader.io.files import for_each_file
 from fd_loader.tensor.order import natural_key
 
 log = logging.getLogger(__name__)
@@ -119,7 +120,8 @@ def _from_index(path: Path) -> Listing:
         if PurePosixPath(shard).is_absolute() or ".." in PurePosixPath(shard).parts or "\0" in shard:
             raise LoaderError(f"{path} places {names[0]} in {shard!r}, which is outside its folder")
         files[path.parent / shard] += names
-    if missing := [file.name for file in files if not os.path.exists(file)]:
+    present = for_each_file(os.path.exists, files)
+    if missing := [file.name for file, exists in zip(files, present, strict=True) if not exists]:
         raise LoaderError(f"{path} names files that are missing: {listing(missing)}; download them again")
     return Listing(path.parent, dict(files))
 

@@ -15,6 +15,7 @@ from fd_loader.checkpoint.hub import find_files
 from fd_loader.checkpoint.quantization import with_quantization
 from fd_loader.errors import LoaderError, listing
 from fd_loader.formats import READERS
+from fd_loader.io.files import for_each_file
 from fd_loader.io.memory import collector_paused
 from fd_loader.tensor.dtypes import FP8, INT8
 from fd_loader.tensor.lazy import LazyTensor, View
@@ -130,12 +131,14 @@ def _config(*folders: Path) -> Config:
     return next((Config.read(path) for path in paths if os.path.lexists(path)), Config(origin=str(paths[0])))
 
 
+def _read_file(path: Path) -> Mapping[str, LazyTensor]:
+    return READERS.get(path.suffix, READERS[".safetensors"])(path)  # a hub's blob has no suffix
+
+
 def _read(found: Listing) -> dict[str, LazyTensor]:
     tensors: dict[str, LazyTensor] = {}
     contents: dict[Path, Mapping[str, LazyTensor]] = {}
-    for path, expected in found.files.items():
-        # A hub's blob has no suffix.
-        held = READERS.get(path.suffix, READERS[".safetensors"])(path)
+    for (path, expected), held in zip(found.files.items(), for_each_file(_read_file, found.files), strict=True):
         if expected is None:
             if twice := [name for name in held if name in tensors]:
                 other = next(file for file, names in contents.items() if twice[0] in names)

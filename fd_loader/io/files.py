@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from fd_loader.errors import LoaderError, os_errors
+
+_PATIENCE = 0.002  # seconds in all, and an eighth of that for each file
+_VISITORS = 32
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +43,20 @@ class File:
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def for_each_file(visit: Callable[[Path], _T], paths: Collection[Path]) -> list[_T]:
+    """`map`, with threads from when the storage has kept it waiting. Before that they would only share the GIL."""
+    results: list[_T] = []
+    pending = iter(paths)
+    began = time.perf_counter() - time.thread_time()
+    for path in pending:
+        results.append(visit(path))
+        waited = time.perf_counter() - time.thread_time() - began
+        if waited > _PATIENCE * max(1, len(results) / 8) and len(results) + 1 < len(paths):
+            with ThreadPoolExecutor(_VISITORS, "fd_loader") as pool:
+                results += pool.map(visit, pending)
+    return results
 
 
 @contextmanager

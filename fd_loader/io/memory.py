@@ -25,7 +25,6 @@ from fd_loader.io.libc import PAGE
 Array = NDArray[Any]
 MiB = 1 << 20
 
-_BYTE = np.dtype(np.uint8)
 _ALIGNMENT = 64  # what Paddle's own CPU allocator gives
 _SMALL = 64 << 10  # below this, whole pages would waste too much
 _FROM_HEAP = 24 * MiB
@@ -70,19 +69,19 @@ class Allocator:
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
         if size >= _SMALL:
-            return np.ndarray(shape, dtype, self.pages(size))
-        return _from_heap(shape, dtype, size, _ALIGNMENT)
+            if size > self._heap_left:
+                return np.ndarray(shape, dtype, self.pages(size))
+            self._heap_left -= size
+        padded: Any = np.empty(size + _ALIGNMENT, np.uint8)
+        return np.ndarray(shape, dtype, padded, -ctypes.addressof(ctypes.c_char.from_buffer(padded)) % _ALIGNMENT)
 
     def pages(self, size: int) -> Array:
-        """`size` bytes that start on a page boundary."""
+        """`size` bytes within huge pages, that start on a page boundary."""
         rounded = size + -size % PAGE
         with self._lock:
             if spare := self._spare.get(rounded):
                 region = spare.pop()
                 self._spare_bytes -= rounded
-            elif rounded <= self._heap_left:
-                self._heap_left -= rounded
-                return _from_heap((size,), _BYTE, size, PAGE)
             else:
                 self._trim(max(_SPARE_WHEN_GROWING, self._spare_bytes - rounded))
                 region = self._carve(rounded)
@@ -127,9 +126,37 @@ class Allocator:
                     arena.madvise(mmap.MADV_DONTNEED, offset, size)
 
 
-def _from_heap(shape: tuple[int, ...], dtype: np.dtype[Any], size: int, alignment: int) -> Array:
-    padded = np.empty(size + alignment, _BYTE)
-    return np.ndarray(shape, dtype, padded, -ctypes.addressof(ctypes.c_char.from_buffer(padded)) % alignment)  # type: ignore[arg-type]
+class Buffers:
+    """Memory for bytes in transit. The buffer that was returned last is lent first, while it is in the CPU's cache."""
+
+    def __init__(self, allocator: Allocator, size: int) -> None:
+        self._allocator = allocator
+        self._size = size
+        self._free: list[Array] = []
+
+    @contextlib.contextmanager
+    def lend(self, size: int) -> Iterator[Array]:
+        """Up to the buffers' size. Unless they are few, the bytes start on a page boundary."""
+        if size < _SMALL:  # not worth touching a huge page for
+            yield np.empty(size, np.uint8)
+            return
+        try:
+            buffer = self._free.pop()
+        except IndexError:
+            buffer = self._allocator.pages(self._size)
+        yield buffer[:size]
+        self._free.append(buffer)
+
+    def clear(self) -> None:
+        self._free.clear()
+
+
+def in_huge_pages(array: Array) -> bool:
+    """Whether an array is part of some allocator's `pages`."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return isinstance(getattr(owner, "obj", owner), mmap.mmap)
 
 
 def _huge_pages(size: int) -> mmap.mmap:

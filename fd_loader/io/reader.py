@@ -20,12 +20,13 @@ import numpy as np
 from fd_loader.errors import LoaderError
 from fd_loader.io.files import File
 from fd_loader.io.libc import PAGE, Residency
-from fd_loader.io.memory import Array, address
+from fd_loader.io.memory import Allocator, Array, Buffers, address, in_huge_pages
 
 Observer = Callable[[File, int, Array], None]
 """Called on the reading thread with the file, the offset and the bytes of each finished read."""
 
 _DIRECT_FROM = 128 << 10
+_BOUNCE = 516 << 10  # sixteen in flight stay in the CPU's cache
 _FAST_STORAGE = 2.5e9  # bytes a second; about what buffered reads keep up with
 _GRACE = 0.04  # seconds of waiting that are not yet held against the storage
 
@@ -82,7 +83,7 @@ class _Speedometer:
 class Reader:
     """Reads for one load, from any number of threads."""
 
-    def __init__(self, observer: Observer | None = None) -> None:
+    def __init__(self, allocator: Allocator, observer: Observer | None = None) -> None:
         self.cold = False
         """Whether the latest large read was not in the page cache."""
         self._observer = observer
@@ -92,6 +93,7 @@ class Reader:
         self._touched: set[File] = set()
         self._most_open = max(1, min(64, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16))
         self._storage = _Speedometer()
+        self._bounce = Buffers(allocator, _BOUNCE)
 
     def read(self, file: File, offset: int, out: Array) -> None:
         """Fill the contiguous bytes `out` from `offset` on."""
@@ -115,6 +117,7 @@ class Reader:
 
     def close(self) -> None:
         self._recent.clear()
+        self._bounce.clear()
         for handle in list(self._alive):
             handle.close()
 
@@ -130,42 +133,68 @@ class Reader:
             return self._recent[file]
 
     def _read_direct(self, handle: _Handle, offset: int, out: Array) -> bool:
-        """Read past the page cache, in one request and without a staging buffer. False if that cannot be done.
-
-        Direct I/O moves whole pages to aligned addresses. The pages that cover the range land in the aligned
-        interior of `out` and overflow into `tail`; then the bytes slide to where they belong:
-
-            file   |..lead..====================|======....|
-            out        [--|..lead..====================|-]     tail  |======....|
-        """
-        descriptor = handle.direct
-        if descriptor is None:
+        """Read past the page cache. False if that cannot be done."""
+        if (descriptor := handle.direct) is None:
             return False
-        size, lead = len(out), offset % PAGE
-        skip = -address(out) % PAGE
-        interior = (size - skip) // PAGE * PAGE
-        landed = interior - lead
-        buffers = [out[skip : skip + interior].data]
-        if rest := size - landed:
-            spare = np.empty(4 * PAGE, np.uint8)
-            tail = spare[-address(spare) % PAGE :][: rest + -rest % PAGE]
-            buffers.append(tail.data)
         started = self._storage.start()
         try:
-            if os.preadv(descriptor, buffers, offset - lead) < lead + size:
-                return False
-            if skip + lead:
-                out[:landed] = out[skip + lead : skip + interior]
+            if in_huge_pages(out):
+                return _read_in_place(descriptor, offset, out)
+            with self._bounce.lend(_BOUNCE) as buffer:
+                return _read_through(buffer, descriptor, offset, out)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.EFAULT):  # blocks larger than a page; device-mapped memory
                 raise
             handle.direct = None
             return False
         finally:
-            self._storage.stop(started, size)
-        if rest:
-            out[landed:] = tail[:rest]
-        return True
+            self._storage.stop(started, len(out))
+
+
+def _read_in_place(descriptor: int, offset: int, out: Array) -> bool:
+    """One direct read, with no buffer between.
+
+    Direct I/O moves whole pages to aligned addresses. The pages that cover the range land in the aligned
+    interior of `out` and overflow into `tail`; then the bytes slide to where they belong:
+
+        file   |..lead..====================|======....|
+        out        [--|..lead..====================|-]     tail  |======....|
+    """
+    size, lead = len(out), offset % PAGE
+    skip = -address(out) % PAGE
+    interior = (size - skip) // PAGE * PAGE
+    landed = interior - lead
+    buffers = [out[skip : skip + interior].data]
+    if rest := size - landed:
+        spare = np.empty(4 * PAGE, np.uint8)
+        tail = spare[-address(spare) % PAGE :][: rest + -rest % PAGE]
+        buffers.append(tail.data)
+    if os.preadv(descriptor, buffers, offset - lead) < lead + size:
+        return False
+    if skip + lead:
+        out[:landed] = out[skip + lead : skip + interior]
+    if rest:
+        out[landed:] = tail[:rest]
+    return True
+
+
+def _read_through(buffer: Array, descriptor: int, offset: int, out: Array) -> bool:
+    """Direct reads by way of a buffer. Into small pages that lie scattered, a disk delivers at half its speed."""
+    lead, done = offset % PAGE, 0
+    step = even_step(lead + len(out), _BOUNCE)
+    while done < len(out):
+        end = min(step, lead + len(out) - done)
+        if os.preadv(descriptor, [buffer[: end + -end % PAGE].data], offset + done - lead) < end:
+            return False
+        out[done : done + end - lead] = buffer[lead:end]
+        lead, done = 0, done + end - lead
+    return True
+
+
+def even_step(size: int, most: int) -> int:
+    """A whole number of pages, up to `most` bytes, that cuts `size` bytes into the fewest and most equal runs."""
+    step = -(-size // -(-size // most))
+    return min(most, step + -step % PAGE)
 
 
 def _read_buffered(handle: _Handle, file: File, offset: int, out: Array) -> None:

@@ -11,7 +11,7 @@ from operator import itemgetter
 from types import TracebackType
 
 from fd_loader.io.files import File
-from fd_loader.io.memory import Allocator, Array, MiB, raw
+from fd_loader.io.memory import Allocator, Array, Buffers, MiB, raw
 from fd_loader.io.reader import Observer, Reader
 from fd_loader.tensor.copying import copy
 from fd_loader.tensor.lazy import LazyTensor, View
@@ -29,10 +29,10 @@ class Filler:
     def __init__(
         self, observer: Observer | None = None, *, allocator: Allocator | None = None, pool: Executor | None = None
     ) -> None:
-        self.reader = Reader(observer)
         self.allocator = allocator or Allocator()
+        self.reader = Reader(self.allocator, observer)
         self.pool = pool
-        self._staging: list[Array] = []
+        self._staging = Buffers(self.allocator, PIECE)
         self._lock = threading.Lock()
         self._running: dict[Computation, threading.Lock] = {}
         self._kept: dict[tuple[Computation, int], Array] = {}
@@ -93,14 +93,10 @@ class Filler:
         self._read_staged(file, start, stop, neighbours)
 
     def _read_staged(self, file: File, start: int, stop: int, work: list[Piece]) -> None:
-        try:
-            staging = self._staging.pop()
-        except IndexError:
-            staging = self.allocator.pages(PIECE)
-        self.reader.read(file, start, staging[: stop - start])
-        for view, out in work:
-            copy(view.over(staging, start), out)
-        self._staging.append(staging)
+        with self._staging.lend(stop - start) as staging:
+            self.reader.read(file, start, staging)
+            for view, out in work:
+                copy(view.over(staging, start), out)
 
     def _compute(self, source: Output, view: View, out: Array) -> None:
         """Run a computation unless its result is kept from a run for another of its outputs, or another window."""

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import cast
 
 from fd_loader.io.files import File
-from fd_loader.io.libc import PAGE
 from fd_loader.io.memory import Array, MiB, raw
+from fd_loader.io.reader import even_step
 from fd_loader.tensor.dtypes import BYTE
 from fd_loader.tensor.lazy import Concat, LazyTensor, View, file_views
 from fd_loader.tensor.sources import Output
@@ -47,8 +47,7 @@ def _pieces(tensor: LazyTensor, out: Array, run_size: int) -> Iterator[Piece]:
             yield view, window
         else:
             data = raw(window)
-            step = -(-len(data) // -(-len(data) // run_size))
-            step = min(run_size, step + -step % PAGE)
+            step = even_step(len(data), run_size)
             for start in range(0, len(data), step):
                 run = data[start : start + step]
                 yield View(view.source, view.offset + start, run.shape, BYTE), run
@@ -82,7 +81,8 @@ def bytes_read(tensors: Iterable[LazyTensor]) -> int:
     """What filling these tensors asks of storage: their bytes, and the short gaps between the rows of a cut."""
     total = 0
     for _, view in file_views(tensors):
-        if 0 in view.shape:
+        if view.is_verbatim or 0 in view.shape:
+            total += view.nbytes
             continue
         run, runs = view.stored.itemsize, 1
         for axis in reversed(_storage_order(view)):

@@ -25,7 +25,7 @@ THREADS = 16
 
 MEMORY_LIMIT = 256 * MiB
 _SCRATCH_LIMIT = 128 * MiB
-_LEAD = 2 * PIECE  # for each thread
+
 _MOST_TENSORS = 512  # in one batch, so that tiny tensors are spread over the threads too
 
 K = TypeVar("K")
@@ -178,7 +178,7 @@ class Pipeline(Generic[K]):
 
     def _far_ahead(self) -> bool:
         """Reading ahead hides waits for storage. Cached bytes have none, and would only leave the CPU's cache."""
-        return not self._filler.reader.cold and self._ahead >= _LEAD * self._crew.size
+        return not self._filler.reader.cold and self._ahead >= PIECE * self._crew.size
 
     def _admit(self, batch: Batch[K]) -> None:
         self._held += batch.nbytes

@@ -113,7 +113,7 @@ def _copy_from_torch(target: Any, tensor: Any) -> None:
     target.copy_(from_numpy(tensor.view(torch.int16).numpy().view(BFLOAT16)), True)
 
 
-def raw_reads(tensors: Mapping[str, fd.LazyTensor], direct: bool, memory: Any) -> Callable[[], None]:
+def raw_reads(tensors: Mapping[str, fd.LazyTensor], direct: bool) -> Callable[[], None]:
     """The limit: the same bytes as whole pages, straight into a Paddle tensor, with nothing to work out.
 
     Plain `preadv` on every core, or with `direct` 16 requests in flight past the page cache.
@@ -124,6 +124,7 @@ def raw_reads(tensors: Mapping[str, fd.LazyTensor], direct: bool, memory: Any) -
             runs[-1][2] = stop
         else:
             runs.append([path, start - start % _PAGE, stop])
+    memory = paddle.zeros([sum(stop - start + 2 * _PAGE for _, start, stop in runs) // 4], "int32")
     space = host_memory(memory).view(np.uint8)
     used, requests = -space.ctypes.data % _PAGE, []
     for path, start, stop in runs:
@@ -132,7 +133,7 @@ def raw_reads(tensors: Mapping[str, fd.LazyTensor], direct: bool, memory: Any) -
             requests.append((path, offset, [space[used : used + size].data]))
             used += size
 
-    def read() -> None:
+    def read(owner: Any = memory) -> None:
         descriptors = {path: os.open(path, os.O_RDONLY | os.O_DIRECT * direct) for path in {run[0] for run in runs}}
         pending = iter(requests)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import subprocess
 import sys
@@ -41,6 +42,8 @@ for path in files:
 
 
 def results(workspace: Workspace) -> Iterator[Result]:
+    # With bytecode, as after `pip install`, whatever this environment's habit. The discarded run writes it.
+    os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=str(workspace.folder / "bytecode"))
     output, command = workspace.folder / "output", partial(_python, "-m", "fd_loader")
     yield _prompt(race(workspace, "`--help`", 0, {OURS: partial(command, "--help")}))
     for label, folder in {

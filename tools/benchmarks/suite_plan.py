@@ -38,6 +38,7 @@ def results(workspace: Workspace) -> Iterator[Result]:
             contenders,
             {"PaddleFormers": 3},
             partial(warm, models.shard_files(folder)),
+            size,
         )
 
 

@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import paddle
-
 import fd_loader as fd
 from benchmarks import models, peers
 from benchmarks.harness import OURS, Contender, Result, Workspace, disk_bytes, evict, memory, race, warm
@@ -56,10 +54,10 @@ def one_rank(
     contenders = {
         OURS: partial(fd.load_into, targets, tensors, progress=False),
         "fd_loader with opening and planning": partial(_ours, folder, placement, targets),
-        LIMIT: peers.raw_reads(tensors, cold, paddle.zeros([size // 4 + (8 << 20)], "int32")),
+        LIMIT: peers.raw_reads(tensors, cold),
         **rivals,
     }
-    return race(workspace, job, size, contenders, {LIMIT: 0.9, **dict.fromkeys(rivals, 1)}, before)
+    return race(workspace, job, size, contenders, {LIMIT: 0.9, **dict.fromkeys(rivals, 1)}, before, size * cold)
 
 
 def _rank(folder: Path, placement: fd.Placement, pipe: Any) -> None:
@@ -111,4 +109,5 @@ def _together(workspace: Workspace, folder: Path, throttle: Path | None) -> Iter
         with _ranks(folder, placements, throttle) as pipes:
             contenders = {loader: partial(_start, pipes, loader, times) for loader in (OURS, "safetensors")}
             before = partial(evict, models.shard_files(folder))
-            yield race(workspace, job + ", slow storage" * bool(throttle), 0, contenders, {"safetensors": 1}, before)
+            job += ", slow storage" * bool(throttle)
+            yield race(workspace, job, 0, contenders, {"safetensors": 1}, before, models.size(folder))

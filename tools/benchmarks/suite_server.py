@@ -151,4 +151,4 @@ def _module(workspace: Workspace, folder: Path, cpu_host: Any) -> Iterator[Resul
     for name, call in calls.items():
         contenders = {OURS: partial(call, ours), STOCK: partial(call, theirs)}
         for state, before in (("cold", evict), ("warm", warm)):
-            yield race(workspace, f"`{name}`, {state}", 0, contenders, {STOCK: 1}, partial(before, files))
+            yield race(workspace, f"`{name}`, {state}", 0, contenders, {STOCK: 1}, partial(before, files), 1 << 29)
