@@ -1,6 +1,7 @@
 """Order, memory, progress, and how a load ends."""
 
 import errno
+import fcntl
 import gc
 import os
 import re
@@ -201,11 +202,13 @@ def direct_reads(monkeypatch, tmp_path):
     return outcomes
 
 
-def test_direct_reads_at_any_offset_and_alignment(tmp_path, direct_reads):
+@pytest.mark.parametrize("pages", [Allocator().pages, lambda size: np.empty(size, np.uint8)], ids=["ours", "foreign"])
+def test_direct_reads_at_any_offset_and_alignment(tmp_path, direct_reads, monkeypatch, pages):
+    monkeypatch.setattr(reader, "_BOUNCE", SIZE // 2)
     data = values("bytes", 2 * SIZE + 13, dtype=np.uint8)
     stored = fd.open_checkpoint(write(tmp_path, {"w": data}))["w"]
     on_a_page = -stored.offset % PAGE
-    memory = Allocator().pages(3 * SIZE)
+    memory = pages(3 * SIZE)
     for start in (0, on_a_page, on_a_page + 1, on_a_page + PAGE - 1):
         for stop in (start + SIZE, start + SIZE + 1, start + SIZE + PAGE - 1, len(data)):
             for shift in (0, 1, 64, PAGE - 1):
@@ -221,7 +224,7 @@ def test_refused_direct_reads_go_through_the_page_cache(planned, direct_reads, m
     preadv = os.preadv
 
     def buffered_only(descriptor, buffers, offset):
-        if len(buffers) > 1:
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
             raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
         return preadv(descriptor, buffers, offset)
 
