@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from fd_loader.io.memory import Allocator
 from fd_loader.tensor.kernels import convert, transpose
 
 FLOATS = [ml_dtypes.bfloat16, np.float16, np.float32]
@@ -63,6 +64,15 @@ def test_transpose_at_every_alignment_of_a_power_of_two_stride(dtype):
         out = np.zeros((200, 1024), dtype)
         transpose(source, out[:, offset : offset + 700])
         np.testing.assert_array_equal(out, np.pad(source.T, [(0, 0), (offset, 324 - offset)]))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32])
+@pytest.mark.parametrize("shift", [0, 1, 15])
+def test_a_large_transpose_into_whole_cache_lines(dtype, shift):
+    source = noise(np.random.default_rng(2), (1088, 1024), dtype)[:, shift : shift + 1001]
+    out = Allocator().pages(1001 * 1216 * source.itemsize).view(dtype).reshape(1001, 1216)
+    transpose(source, out[:, 64:1152])
+    np.testing.assert_array_equal(out, np.pad(source.T, [(0, 0), (64, 64)]))
 
 
 def test_row_strides_may_be_negative_or_zero():
@@ -127,6 +137,7 @@ def test_kernels_run_without_a_cache_folder():
     script = """
 import numba.core.caching, numpy as np
 numba.core.caching.CacheImpl._locator_classes = []
+from fd_loader.io.memory import Allocator
 from fd_loader.tensor.kernels import convert
 out = np.zeros((1, 3), np.float16)
 convert(np.ones((1, 3), np.float32), out)

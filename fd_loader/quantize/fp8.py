@@ -12,7 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_loader.tensor.simd import Bits8, Matrix, Vector, floats, inline, kernel, largest_magnitude, narrow_float
+from fd_loader.tensor.simd.compiling import inline, kernel
+from fd_loader.tensor.simd.floats import floats, largest_magnitude, narrow_float
+from fd_loader.tensor.simd.matrices import Bits8, Matrix
+from fd_loader.tensor.simd.vectors import Vector
 
 _BLOCK = 128
 _LANES = 64

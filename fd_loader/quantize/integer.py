@@ -14,7 +14,10 @@ import numpy as np
 from numba.core import types
 from numpy.typing import NDArray
 
-from fd_loader.tensor.simd import Bits8, Matrix, Vector, floats, inline, kernel, largest_magnitude
+from fd_loader.tensor.simd.compiling import inline, kernel
+from fd_loader.tensor.simd.floats import floats, largest_magnitude
+from fd_loader.tensor.simd.matrices import Bits8, Matrix
+from fd_loader.tensor.simd.vectors import Vector
 
 _TILE = 64  # inputs quantized at a time, and the unit of Paddle's interleaving
 _BELOW_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))

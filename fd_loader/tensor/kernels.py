@@ -5,14 +5,18 @@ Arrays are 2-D with a contiguous last axis and any row stride. `source` and `out
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_loader.tensor.simd import Bits8, Bits16, Bits32, Matrix, Vector, floats, inline, kernel
+from fd_loader.tensor.simd.compiling import inline, kernel
+from fd_loader.tensor.simd.floats import floats
+from fd_loader.tensor.simd.matrices import LINE, Bits8, Bits16, Bits32, Matrix
+from fd_loader.tensor.simd.vectors import Vector
 
-_LINE = 64  # bytes in a cache line, and in each row of a transposed tile
+_STREAMED_FROM = 1 << 20  # bytes; a larger result would not stay in the core's cache anyway
 _CONVERT_LANES = 32
 _BY_ITEMSIZE: dict[int, type[Matrix]] = {1: Bits8, 2: Bits16, 4: Bits32}
 
@@ -23,11 +27,13 @@ def transpose(source: NDArray[Any], out: NDArray[Any]) -> None:
         raise ValueError(f"cannot transpose {source.dtype} {source.shape} into {out.dtype} {out.shape}")
     _check_writable(out)
     items = _BY_ITEMSIZE.get(source.itemsize)
-    side = _LINE // source.itemsize
+    side = LINE // source.itemsize
     if items is None or min(source.shape) < side:
         out[...] = source.T
-    else:
-        _transpose(items.of(source), items.of(out), side)
+        return
+    window = items.of(out)
+    in_lines = not (window.address % LINE or window.stride % LINE or window.columns % side)
+    (_transpose_lines if in_lines and out.nbytes >= _STREAMED_FROM else _transpose)(items.of(source), window, side)
 
 
 def convert(source: NDArray[Any], out: NDArray[Any]) -> None:
@@ -53,16 +59,41 @@ def _transpose(source: Matrix, out: Matrix, side: int) -> None:
 
 
 @kernel
+def _transpose_lines(source: Matrix, out: Matrix, side: int) -> None:
+    """For an `out` of whole cache lines, which need not be read before they are written: twice as quick."""
+    for left in range(_line_start(source, side), source.columns, side):
+        column = min(max(left, 0), source.columns - side)
+        for top in range(0, source.rows, side):
+            _stream_tile(source, out, top, column)
+    _fence(out)
+
+
+@kernel
 def _line_start(matrix: Matrix, side: int) -> int:
     """The column, zero or negative, from which tiles cover whole cache lines, if all rows agree on one."""
-    return 0 if matrix.stride % _LINE else -int(matrix.address % _LINE * side // _LINE)
+    return 0 if matrix.stride % LINE else -int(matrix.address % LINE * side // LINE)
 
 
 @inline()
 def _transpose_tile(source: Matrix, out: Matrix, row: Vector, column: Vector) -> None:
+    for index, line in _transposed_tile(source, row, column):
+        out.store(column + index, row, line)
+
+
+@inline()
+def _stream_tile(source: Matrix, out: Matrix, row: Vector, column: Vector) -> None:
+    for index, line in _transposed_tile(source, row, column):
+        out.stream(column + index, row, line)
+
+
+_fence = inline()(Matrix.fence)
+
+
+def _transposed_tile(source: Matrix, row: Vector, column: Vector) -> Iterator[tuple[int, Vector]]:
+    """The numbered columns of a square whose rows are a cache line long."""
     # A tile is 4 by 4 squares with rows of 16 bytes. Shuffles within 16 bytes are cheap on every CPU, so each square
     # is transposed where it is, and then the squares' rows move whole.
-    side = _LINE // source.storage.itemsize
+    side = LINE // source.storage.itemsize
     square = side // 4
     lanes = np.arange(2 * side)  # of two lines
     zip_items = lanes.reshape(2, 4, 2, square // 2).transpose(2, 1, 3, 0).reshape(2, side)
@@ -73,7 +104,7 @@ def _transpose_tile(source: Matrix, out: Matrix, row: Vector, column: Vector) ->
     ]
     for index in range(square):
         for band, line in enumerate(_zip_rounds([lines[index] for lines in bands], zip_squares)):
-            out.store(column + band * square + index, row, line)
+            yield band * square + index, line
 
 
 def _zip_rounds(lines: list[Vector], halves: NDArray[Any]) -> list[Vector]:

@@ -10,6 +10,7 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -327,6 +328,7 @@ def _with(items: tuple[_T, ...], index: int, item: _T) -> tuple[_T, ...]:
     return (*items[:index], item, *items[index + 1 :])
 
 
+@lru_cache(maxsize=1024)  # a model has few shapes
 def _row_major(shape: Shape, itemsize: int) -> Shape:
     strides = []
     for size in reversed(shape):

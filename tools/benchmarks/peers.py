@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import paddle
 import safetensors.paddle
 
 import fd_loader as fd
+from fd_loader.io.memory import Allocator
 from fd_loader.runtime.paddle_tensors import from_numpy, host_memory
 from fd_loader.tensor.dtypes import BFLOAT16
 from fd_loader.tensor.lazy import file_views
@@ -111,6 +112,17 @@ def _copy_from_torch(target: Any, tensor: Any) -> None:
     import torch
 
     target.copy_(from_numpy(tensor.view(torch.int16).numpy().view(BFLOAT16)), True)
+
+
+def raw_writes(path: Path, size: int) -> None:
+    """The limit for a build: as many bytes written and synced, from one buffer, with four direct writes in flight."""
+    descriptor, buffer = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT), Allocator().pages(_REQUEST)
+    buffer[:] = 1
+    os.posix_fallocate(descriptor, 0, size + _REQUEST)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(partial(os.pwrite, descriptor, buffer), range(0, size, _REQUEST)))
+    os.fsync(descriptor)
+    os.close(descriptor)
 
 
 def raw_reads(tensors: Mapping[str, fd.LazyTensor], direct: bool) -> Callable[[], None]:

@@ -31,7 +31,12 @@ def results(workspace: Workspace) -> Iterator[Result]:
         for method, arch in [*((method, 80) for method in METHODS), ("wint4", 90)]:
             mix = {"dense_quant_type": method, "moe_quant_type": method}
             build = partial(fd.cached, folder, quantization=mix, arch=arch, cache_dir=cache, progress=False)
-            contenders = {OURS: build, "Paddle": partial(_quantize, matrices, method)}
+            written = sum(tensor.nbytes for tensor in build().values())
+            contenders = {
+                OURS: build,
+                "Paddle": partial(_quantize, matrices, method),
+                "raw writes": partial(peers.raw_writes, cache / "raw", written),
+            }
             job = f"Build a {method}{' (Machete)' * (arch == 90)} cache, synced, {form} format"
             result = race(workspace, job, size, contenders, {"Paddle": 25}, reset)
             result.seconds["Paddle"] *= size / sum(tensor.nbytes for tensor in sample)
@@ -44,9 +49,8 @@ def results(workspace: Workspace) -> Iterator[Result]:
             ),
             "Paddle's ops": partial(_with_paddle_ops, folder, targets, form == "PyTorch"),
         }
-        yield race(
-            workspace, f"Fuse, stack and orient, {form} format, warm", size, contenders, {"Paddle's ops": 5}, reset
-        )
+        job, target = ("Fuse, stack and transpose", 5) if form == "PyTorch" else ("Stack, with no transpose", 1)
+        yield race(workspace, f"{job}, {form} format, warm", size, contenders, {"Paddle's ops": target}, reset)
         del targets, contenders
 
         reset()
@@ -58,6 +62,7 @@ def results(workspace: Workspace) -> Iterator[Result]:
 
 def _reset(folder: Path, cache: Path) -> None:
     shutil.rmtree(cache, ignore_errors=True)
+    cache.mkdir()
     warm(models.shard_files(folder))
 
 
