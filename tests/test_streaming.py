@@ -197,7 +197,7 @@ def direct_reads(monkeypatch, tmp_path):
         return outcomes[-1]
 
     monkeypatch.setattr(Residency, "holds", lambda self, offset: False)
-    monkeypatch.setattr(reader, "_GRACE", 1e9)
+    monkeypatch.setattr(reader.Speedometer, "fast", True)
     monkeypatch.setattr(reader.Reader, "_read_direct", recorded)
     return outcomes
 

@@ -10,7 +10,6 @@ import errno
 import os
 import resource
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -21,14 +20,13 @@ from fd_loader.errors import LoaderError
 from fd_loader.io.files import File
 from fd_loader.io.libc import PAGE, Residency
 from fd_loader.io.memory import Allocator, Array, Buffers, address, in_huge_pages
+from fd_loader.io.speedometer import Speedometer
 
 Observer = Callable[[File, int, Array], None]
 """Called on the reading thread with the file, the offset and the bytes of each finished read."""
 
 _DIRECT_FROM = 128 << 10
 _BOUNCE = 516 << 10  # sixteen in flight stay in the CPU's cache
-_FAST_STORAGE = 2.5e9  # bytes a second; about what buffered reads keep up with
-_GRACE = 0.04  # seconds of waiting that are not yet held against the storage
 
 
 class _Handle:
@@ -53,33 +51,6 @@ class _Handle:
             self.close = weakref.finalize(self, resources.pop_all().close)
 
 
-class _Speedometer:
-    """Judges storage by the time for which direct reads were outstanding and the CPU had nothing to do for them."""
-
-    def __init__(self) -> None:
-        self.fast = True
-        self._lock = threading.Lock()
-        self._in_flight = 0
-        self._since = 0.0
-        self._credit = _GRACE
-
-    def start(self) -> float:
-        self._account(1, 0.0)
-        return time.thread_time()
-
-    def stop(self, started: float, size: int) -> None:
-        self._account(-1, size / _FAST_STORAGE + time.thread_time() - started)
-
-    def _account(self, change: int, earned: float) -> None:
-        with self._lock:
-            now = time.perf_counter()
-            # Credit is not saved up, so that storage which allows bursts is found out at its first stall.
-            self._credit = min(_GRACE, self._credit + earned - (now - self._since if self._in_flight else 0.0))
-            self._since = now
-            self._in_flight += change
-            self.fast = self._credit > 0
-
-
 class Reader:
     """Reads for one load, from any number of threads."""
 
@@ -92,7 +63,7 @@ class Reader:
         self._alive: weakref.WeakSet[_Handle] = weakref.WeakSet()
         self._touched: set[File] = set()
         self._most_open = max(1, min(64, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16))
-        self._storage = _Speedometer()
+        self._storage = Speedometer()
         self._bounce = Buffers(allocator, _BOUNCE)
 
     def read(self, file: File, offset: int, out: Array) -> None:
@@ -136,7 +107,7 @@ class Reader:
         """Read past the page cache. False if that cannot be done."""
         if (descriptor := handle.direct) is None:
             return False
-        started = self._storage.start()
+        self._storage.start()
         try:
             if in_huge_pages(out):
                 return _read_in_place(descriptor, offset, out)
@@ -148,7 +119,7 @@ class Reader:
             handle.direct = None
             return False
         finally:
-            self._storage.stop(started, len(out))
+            self._storage.stop(len(out))
 
 
 def _read_in_place(descriptor: int, offset: int, out: Array) -> bool:
