@@ -26,7 +26,9 @@ from fd_loader.checkpoint.reading import open_checkpoint, read_files
 from fd_loader.errors import LoaderError, listing
 from fd_loader.runtime.loading import load, stream
 from fd_loader.runtime.paddle_tensors import from_numpy, paddle
-from fd_loader.server import compat
+from fd_loader.server.compat.caching import copy_parameters, decide, through_cache
+from fd_loader.server.compat.single_tensors import PySafeSlice, stored_tensor
+from fd_loader.server.compat.state_dicts import planned
 from fd_loader.server.settings import reading_options, setting
 from fd_loader.tensor.dtypes import float_dtype
 from fd_loader.tensor.order import in_order
@@ -110,7 +112,7 @@ def pdparams_weight_iterator(paddle_file_list: list[str]) -> Pairs:
 def fast_weights_iterator(safe_tensor_list: list[str]) -> Pairs:
     """Slices that read what is asked of them: `piece[:, 0:128]`, or `piece.get()` for all of it."""
     for name, tensor in in_order(read_files(safe_tensor_list)):
-        yield name, compat.PySafeSlice(tensor)
+        yield name, PySafeSlice(tensor)
 
 
 def kv_cache_scale_iterator(kv_cache_scale_json_path: str) -> Pairs:
@@ -135,7 +137,7 @@ def load_kv_cache_scale(fd_config: Any, state_dict: StateDict) -> None:
 
 def load_reordered_experts(model_path: str, key_name: str) -> Any:
     """One tensor, on the current device."""
-    return _on_device(from_numpy(compat.stored_tensor(model_path, key_name).numpy()))
+    return _on_device(from_numpy(stored_tensor(model_path, key_name).numpy()))
 
 
 def load_pre_sharded_checkpoint(model_path: str, local_rank: int) -> StateDict:
@@ -170,7 +172,7 @@ def deal_state_dict(state_dict: StateDict) -> None:
 
 def is_weight_cache_enabled(fd_config: Any, weight_cache_path: str = ".cache") -> tuple[bool, str | None, Any]:
     """Whether this rank has a sound, current entry; its folder (on a miss, the cache's); a context to build in."""
-    verdict = compat.decide(fd_config, weight_cache_path)
+    verdict = decide(fd_config, weight_cache_path)
     if verdict is None:
         return False, None, contextlib.nullcontext()
     return (
@@ -182,7 +184,7 @@ def is_weight_cache_enabled(fd_config: Any, weight_cache_path: str = ".cache") -
 
 def load_weights_from_cache(model: Any, weights_iterator: Iterable[tuple[str, Any]]) -> None:
     """Copy saved parameters into a model, and give MLA its derived tensors. Names that it lacks are passed over."""
-    compat.copy_parameters(model, weights_iterator)
+    copy_parameters(model, weights_iterator)
 
 
 def save_model(model_arg_name: str = "model", config_arg_name: str = "fd_config") -> Callable[[Any], Any]:
@@ -194,7 +196,7 @@ def save_model(model_arg_name: str = "model", config_arg_name: str = "fd_config"
             given = inspect.signature(load_weights).bind(*args, **kwargs)
             given.apply_defaults()
             model, fd_config = given.arguments[model_arg_name], given.arguments[config_arg_name]
-            return compat.through_cache(model, fd_config, lambda: load_weights(*args, **kwargs))
+            return through_cache(model, fd_config, lambda: load_weights(*args, **kwargs))
 
         return cached_load
 
@@ -223,7 +225,7 @@ def _rank_folders(model_path: str, fd_config: Any) -> list[Path]:
 
 
 def _load_rank(cls: Any, model_path: str, fd_config: Any, return_numpy: bool) -> StateDict:
-    tensors, actions = compat.planned(open_checkpoint(model_path), cls, fd_config)
+    tensors, actions = planned(open_checkpoint(model_path), cls, fd_config)
     state_dict = load(tensors, framework="numpy")
     for name, array in state_dict.items():
         value = actions[name](array) if name in actions else array

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -27,7 +24,6 @@ from fd_loader.tensor.lazy import LazyTensor, View
 from fd_loader.tensor.pipeline import Pipeline
 
 MANIFEST = "manifest.json"
-_OUR_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|manifest\.json|stamps\.json(\.\w+)?")
 
 Repair = Callable[["DamagedError"], Mapping[str, LazyTensor]]
 """Gives sound tensors to read in place of a damaged entry's. It may be called many times, from any thread."""
@@ -120,13 +116,3 @@ class Entry:
             for cut in cuts:
                 sound = sound.narrow(*cut)
             filler.fill(sound, out)
-
-
-def remove(path: Path) -> None:
-    """Delete an entry, or what is left of one, but nothing that someone else has put into its folder."""
-    with contextlib.suppress(FileNotFoundError):
-        for name in sorted(os.listdir(path), key=lambda name: name != MANIFEST):
-            if _OUR_FILES.fullmatch(name):
-                (path / name).unlink(missing_ok=True)
-        if not os.listdir(path):
-            path.rmdir()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fd_loader.cache.entry import MANIFEST, DamagedError, Entry, NewerFormatError, remove
+from fd_loader.cache.entry import MANIFEST, DamagedError, Entry, NewerFormatError
 from fd_loader.cache.identity import Identity, Recorder, path_text
 from fd_loader.cache.stamps import add_stamps, read_stamps
 from fd_loader.cache.writing import write_entry
@@ -27,6 +27,7 @@ _VARIABLE = "FD_LOADER_CACHE_DIR"
 # entry-<key of the options>-<random>: models with equal options can share a folder, and no entry is ever overwritten.
 _ENTRY = re.compile(r"entry-([0-9a-f]{20})-[0-9a-f]{8}")
 _REMAINS = re.compile(rf"\.{_ENTRY.pattern}\.[0-9a-f]{{12}}\.partial")
+_OUR_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|manifest\.json|stamps\.json(\.\w+)?")
 
 
 class Store:
@@ -173,3 +174,13 @@ class Store:
 
 def key_of(path: Path) -> str:
     return path.name.split("-")[1]
+
+
+def remove(path: Path) -> None:
+    """Delete an entry, or what is left of one, but nothing that someone else has put into its folder."""
+    with suppress(FileNotFoundError):
+        for name in sorted(os.listdir(path), key=lambda name: name != MANIFEST):
+            if _OUR_FILES.fullmatch(name):
+                (path / name).unlink(missing_ok=True)
+        if not os.listdir(path):
+            path.rmdir()

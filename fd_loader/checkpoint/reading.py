@@ -15,8 +15,8 @@ from fd_loader.checkpoint.hub import find_files
 from fd_loader.checkpoint.quantization import with_quantization
 from fd_loader.errors import LoaderError, listing
 from fd_loader.formats import READERS
+from fd_loader.io.collector import collector_paused
 from fd_loader.io.files import for_each_file
-from fd_loader.io.memory import collector_paused
 from fd_loader.tensor.dtypes import FP8, INT8
 from fd_loader.tensor.lazy import LazyTensor, View
 

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from fd_loader.cache import Request
-from fd_loader.cache import entry as entries
 from fd_loader.cache.entry import DamagedError, Entry, NewerFormatError
 from fd_loader.cache.identity import Identity
-from fd_loader.cache.store import Store, key_of
+from fd_loader.cache.store import Store, key_of, remove
 from fd_loader.checkpoint.hub import locate
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.cli.options import (
@@ -99,7 +98,7 @@ def prune(options: argparse.Namespace) -> None:
     for row in rows:
         path = Path(row["path"])
         with stores[path.parent].locked(key_of(path)), os_errors("remove", path):
-            entries.remove(path)
+            remove(path)
     _report(options, rows, _COLUMNS, empty="nothing to remove")
 
 

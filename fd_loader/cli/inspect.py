@@ -10,7 +10,7 @@ from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.cli.options import Commands, add_command, add_parallelism, checkpoint_of, placements_of
 from fd_loader.cli.output import number_ranges, print_json, print_table, size
 from fd_loader.errors import listing
-from fd_loader.io.memory import collector_paused
+from fd_loader.io.collector import collector_paused
 from fd_loader.layouts import checkpoint as layout
 from fd_loader.planning.share import Share
 from fd_loader.tensor.pieces import bytes_read

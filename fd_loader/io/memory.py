@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import gc
 import math
 import mmap
 import threading
@@ -167,15 +166,3 @@ def _huge_pages(size: int) -> mmap.mmap:
     with contextlib.suppress(OSError):  # a kernel built without them
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Headers and plans are a million small objects and no garbage. Collecting among them takes a third of the time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

@@ -14,7 +14,8 @@ import numpy as np
 
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError, listing
-from fd_loader.io.memory import Array, collector_paused
+from fd_loader.io.collector import collector_paused
+from fd_loader.io.memory import Array
 from fd_loader.planning.share import Share
 from fd_loader.quantize.lazy import for_machete, machete_group, quantized
 from fd_loader.quantize.recipe import Recipe

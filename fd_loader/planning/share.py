@@ -8,7 +8,7 @@ from functools import cached_property
 
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.errors import LoaderError, listing
-from fd_loader.io.memory import collector_paused
+from fd_loader.io.collector import collector_paused
 from fd_loader.planning.cutter import Cutter, distinct
 from fd_loader.planning.experts import Experts, is_stack
 from fd_loader.planning.kv_scales import check_heads, check_scales, is_scale, scales_from_file

@@ -7,7 +7,8 @@ from contextlib import closing
 from typing import Any
 
 from fd_loader.errors import LoaderError
-from fd_loader.io.memory import Array, collector_paused
+from fd_loader.io.collector import collector_paused
+from fd_loader.io.memory import Array
 from fd_loader.io.progress import Progress, reporting
 from fd_loader.io.reader import Observer
 from fd_loader.runtime import paddle_side

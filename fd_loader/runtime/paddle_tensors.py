@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from fd_loader.errors import LoaderError
-from fd_loader.io.memory import Array, at_address
+from fd_loader.io.memory import Allocator, Array, at_address
 from fd_loader.tensor.dtypes import DType
 
 try:
@@ -98,6 +98,8 @@ def cuda_stream(device: int) -> int:
 
 def empty(name: str, shape: tuple[int, ...], dtype: DType, place: Any) -> Tensor:
     try:
+        if is_host(place):  # Paddle's own memory is of small pages, which take longer to touch than to fill
+            return from_numpy(Allocator(spare=0).empty(shape, dtype))
         return _empty(list(shape), _TO_PADDLE[dtype][1], place)
     except MemoryError as error:
         raise LoaderError(

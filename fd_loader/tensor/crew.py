@@ -26,10 +26,10 @@ class Crew:
         self._threads: list[threading.Thread] = []
         self._borrowed: list[Future[None]] = []
 
-    def grow(self, work: Callable[[], None], cold: bool) -> None:
-        """Put another thread to `work`, if that would help."""
-        # The reader cannot tell for every file whether it is cached, but idle cores show a wait of any kind.
-        if self.size < self._most and (self.size < self._cores or cold or self._cores_idle()):
+    def grow(self, work: Callable[[], None], *, cold: bool, coarse: bool) -> None:
+        """Put another thread to `work`, if that would help. Work that is not `coarse` would only fight for the GIL."""
+        # The reader cannot tell for every file whether it is cached, but idle time shows a wait of any kind.
+        if self.size < self._most and (cold or (coarse and self.size < self._cores) or self._waiting()):
             try:
                 self.start(work)
             except RuntimeError:  # the system allows no more, and those that run can do all the work
@@ -56,10 +56,10 @@ class Crew:
                 helping.result()
         return True
 
-    def _cores_idle(self) -> bool:
-        """True once for each spell in which this process has left most of them unused."""
+    def _waiting(self) -> bool:
+        """True once for each spell in which the threads have left most of the cores that they could use unused."""
         if (elapsed := time.perf_counter() - self._clock) < _SPELL:
             return False
         used = time.process_time() - self._used
         self._clock, self._used = self._clock + elapsed, self._used + used
-        return used < 0.45 * self._cores * elapsed
+        return used < 0.45 * min(self.size, self._cores) * elapsed

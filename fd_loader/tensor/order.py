@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from fd_loader.errors import LoaderError
-from fd_loader.io.memory import collector_paused
+from fd_loader.io.collector import collector_paused
 from fd_loader.tensor.lazy import LazyTensor, as_lazy
 
 _NUMBER = re.compile(r"([0-9]+)")

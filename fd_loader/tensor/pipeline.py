@@ -26,7 +26,8 @@ THREADS = 16
 MEMORY_LIMIT = 256 * MiB
 _SCRATCH_LIMIT = 128 * MiB
 
-_MOST_TENSORS = 512  # in one batch, so that tiny tensors are spread over the threads too
+_COARSE = 256 << 10  # bytes in a piece; a smaller one is moved in less time than the GIL takes to change hands
+_MOST_TENSORS = 512  # in one batch, so that a stream of tiny tensors starts at once
 
 K = TypeVar("K")
 
@@ -47,6 +48,7 @@ class Batch(Generic[K]):
 class _Task(Generic[K]):
     batch: Batch[K]
     pieces: list[Piece]
+    size: int = 0
     scratch: int = 0
 
 
@@ -162,7 +164,7 @@ class Pipeline(Generic[K]):
                         task = self._tasks.popleft()
                         self._scratch += task.scratch
                         if self._tasks or self._upcoming:
-                            self._recruit()
+                            self._recruit(task)
                         return task
                 elif self._upcoming is None:
                     break
@@ -183,19 +185,17 @@ class Pipeline(Generic[K]):
     def _admit(self, batch: Batch[K]) -> None:
         self._held += batch.nbytes
         batch.arrays = self._allocate(batch)
-        tasks = [_Task(batch, [])]
-        load = 0
+        tasks = [task := _Task(batch, [])]
         for tensor, out in zip(batch.tensors, batch.arrays, strict=True):
             for piece in pieces(tensor, out, self._task_size):
                 view = piece[0]
                 scratch = view.source.computation.scratch if isinstance(view.source, Output) else 0
                 size = view.extent + scratch
-                if load and load + size > self._task_size:
-                    tasks.append(_Task(batch, []))
-                    load = 0
-                load += size
-                tasks[-1].pieces.append(piece)
-                tasks[-1].scratch += scratch
+                if task.size and task.size + size > self._task_size:
+                    tasks.append(task := _Task(batch, []))
+                task.pieces.append(piece)
+                task.size += size
+                task.scratch += scratch
         batch.tasks_left = len(tasks)
         self._tasks += tasks
         if self._queue is not None:
@@ -227,11 +227,11 @@ class Pipeline(Generic[K]):
         if self._idle:
             self._room.notify()
 
-    def _recruit(self) -> None:
+    def _recruit(self, task: _Task[K]) -> None:
         if self._idle:
             self._room.notify()
         else:
-            self._crew.grow(self._work, self._filler.reader.cold)
+            self._crew.grow(self._work, cold=self._filler.reader.cold, coarse=task.size >= _COARSE * len(task.pieces))
 
     def _stop(self) -> None:
         if sys.is_finalizing():  # daemon threads are frozen by now, perhaps with the lock
@@ -255,6 +255,8 @@ def positive(name: str, value: int | None, default: int) -> int:
 def read(tensors: Sequence[LazyTensor]) -> list[Array]:
     """The tensors as new arrays."""
     with Filler() as filler:
+        if len(tensors) == 1 and tensors[0].nbytes < _COARSE:
+            return [filler.fetch(tensors[0])]
         arrays = [filler.empty_like(tensor) for tensor in tensors]
         Pipeline(zip(arrays, tensors, strict=True), filler, allocate=lambda batch: batch.keys).run()
     return arrays

@@ -1,12 +1,11 @@
-"""What `load_weight_utils` needs beyond the core, to keep the habits of FastDeploy's module."""
+"""The cache, for a caller that asks for the verdict and loads the model in separate calls."""
 
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,84 +16,17 @@ from fd_loader.cache.manifest import signature
 from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.reading import Checkpoint, Rank, open_checkpoint
 from fd_loader.errors import LoaderError, listing
-from fd_loader.families import family_of
-from fd_loader.io.memory import Array
-from fd_loader.layouts import fastdeploy, plan
-from fd_loader.planning.kv_scales import scales_from_file
+from fd_loader.layouts import fastdeploy
 from fd_loader.runtime.paddle_tensors import materialize
-from fd_loader.server import live, v0
+from fd_loader.server import live
 from fd_loader.server.caching import Verdict
-from fd_loader.server.settings import cache_wanted, placement_of, setting
+from fd_loader.server.settings import cache_wanted, placement_of
 from fd_loader.tensor.lazy import LazyTensor
 
 log = logging.getLogger(__name__)
 
 # From `is_weight_cache_enabled` to `save_model`, by config: the model is built for the verdict, so it must not change.
 _verdicts: dict[int, tuple[Any, Verdict]] = {}
-
-
-class PySafeSlice:
-    """A tensor that reads what it is indexed for. FastDeploy recognises such slices by this class name."""
-
-    def __init__(self, tensor: LazyTensor) -> None:
-        self._tensor = tensor
-        self.shape, self.dtype = list(tensor.shape), tensor.dtype
-
-    def get_shape(self) -> list[int]:
-        return self.shape
-
-    def get(self) -> Array:
-        return self._tensor.numpy()
-
-    def __getitem__(self, index: Any) -> Any:
-        items = list(index) if isinstance(index, tuple) else [index]
-        if not all(item is ... or isinstance(item, slice) for item in items):
-            return self.get()[index]
-        if ... in items:
-            at = items.index(...)
-            items[at : at + 1] = [slice(None)] * (len(self.shape) - len(items) + 1)
-        tensor, steps = self._tensor, []
-        for axis, item in enumerate(items):
-            wanted = range(*item.indices(self.shape[axis]))
-            first, last = sorted((wanted[0], wanted[-1])) if wanted else (0, -1)
-            tensor = tensor.narrow(axis, first, last + 1)
-            steps.append(slice(None, None, wanted.step))
-        return tensor.numpy()[tuple(steps)]
-
-
-def stored_tensor(folder: str, name: str) -> LazyTensor:
-    """Layers ask for missing experts one at a time, so the headers are kept for as long as the files are unchanged."""
-    with os.scandir(folder) as found:
-        stats = frozenset((item.name, item.stat().st_ctime_ns) for item in found if item.is_file())
-    checkpoint = _opened(os.path.abspath(folder), stats)
-    if name not in checkpoint:
-        raise LoaderError(f"{folder} has no tensor {name}")
-    return checkpoint[name]
-
-
-@lru_cache(maxsize=2)
-def _opened(folder: str, stats: object) -> Checkpoint:
-    return open_checkpoint(folder)
-
-
-def planned(checkpoint: Checkpoint, model_class: Any, fd_config: Any) -> v0.Planned:
-    """By the class's mappings, as the caller expects, unless they fall short and the family's rules are known.
-
-    Mappings cannot choose among stacked experts, or check rank folders against EP. And from Python 3.11 on,
-    FastDeploy's own match no layer's weights.
-    """
-    parallel, in_folders = fd_config.parallel_config, len(checkpoint.ranks) > 1
-    stored = checkpoint.rank(parallel.tensor_parallel_size, parallel.tensor_parallel_rank).tensors
-    tensors, actions = v0.by_mappings(stored, model_class, fd_config, cut=not in_folders)
-
-    by_expert = setting(parallel, "expert_parallel_size", 1) > 1 and hasattr(parallel, "expert_parallel_rank")
-    cannot_choose = by_expert and (in_folders or any(tensor.ndim == 3 for tensor in stored.values()))
-    cut = any(name in actions or tensors[name] is not stored[name] for name in tensors if ".self_attn." in name)
-    failed_to_cut = not cut and parallel.tensor_parallel_size > len(checkpoint.ranks)
-    if not family_of(checkpoint.config) or not (cannot_choose or failed_to_cut):
-        return tensors, actions
-    scales = scales_from_file(checkpoint.config, checkpoint.folder)  # `load_kv_cache_scale` adds those
-    return {name: t for name, t in plan(checkpoint, placement_of(fd_config)).items() if name not in scales}, {}
 
 
 def decide(fd_config: Any, cache_path: str = ".cache") -> Verdict | None:
