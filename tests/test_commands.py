@@ -71,6 +71,14 @@ def test_an_expert_map_file(source, run, tmp_path, table):
     assert [rank["experts"] for rank in report["ranks"]] == [[3], [1], [0]]
 
 
+@pytest.mark.parametrize(("tp", "ep"), [(1, False), (2, False), (2, True)])
+def test_inspect_counts_what_a_load_moves_when_experts_differ(tmp_path, run, tp, ep):
+    tensors = {name: array.astype(np.float16) if ".experts.1." in name else array for name, array in TENSORS.items()}
+    flags = [write(tmp_path, tensors, ERNIE_MOE), "-tp", tp, *["--enable-expert-parallel"] * ep, "--json"]
+    described, measured = run("inspect", *flags)["ranks"], run("load", *flags, "--framework", "numpy")["ranks"]
+    assert [(r["tensors"], r["bytes"]) for r in described] == [(r["tensors"], r["bytes"]) for r in measured]
+
+
 def test_inspect_escapes_what_a_checkpoint_says(tmp_path, run):
     write(tmp_path, arrays({"w": (2,)}), {"model_type": "red\x1b[31m"})
     assert "red\\x1b[31m\nloads uncut  model_type" in run("inspect", tmp_path)

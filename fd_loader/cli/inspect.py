@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import math
 from collections import Counter
+from operator import attrgetter
 from typing import Any
 
 from fd_loader.checkpoint.reading import Checkpoint
@@ -11,9 +13,8 @@ from fd_loader.cli.options import Commands, add_command, add_parallelism, checkp
 from fd_loader.cli.output import number_ranges, print_json, print_table, size
 from fd_loader.errors import listing
 from fd_loader.io.collector import collector_paused
-from fd_loader.layouts import checkpoint as layout
+from fd_loader.planning.census import Census
 from fd_loader.planning.share import Share
-from fd_loader.tensor.pieces import bytes_read
 
 
 def register(commands: Commands) -> None:
@@ -25,7 +26,9 @@ def run(options: argparse.Namespace) -> None:
     checkpoint = checkpoint_of(options)
     if len(checkpoint.ranks) > 1 and options.tensor_parallel_size == 1:
         options.tensor_parallel_size = len(checkpoint.ranks)
-    shares = {rank: Share(checkpoint, placement) for rank, placement in placements_of(options).items()}
+    shares, share = {}, None
+    for rank, placement in placements_of(options).items():
+        shares[rank] = share = Census(checkpoint, placement, share)
     report = _describe(checkpoint, next(iter(shares.values())))
     report["ranks"] = [_describe_rank(rank, share) for rank, share in shares.items()]
     if options.json:
@@ -36,8 +39,8 @@ def run(options: argparse.Namespace) -> None:
 
 def _describe(checkpoint: Checkpoint, share: Share) -> dict[str, Any]:
     by_dtype: Counter[Any] = Counter()
-    for tensor in checkpoint.values():
-        by_dtype[tensor.dtype] += tensor.nbytes
+    for (dtype, shape), count in Counter(map(attrgetter("dtype", "shape"), checkpoint.tensors.values())).items():
+        by_dtype[dtype] += count * math.prod(shape) * dtype.itemsize
     counts, redundant = share.experts.counts, share.placement.redundant_experts
     slots = [count + redundant for count in counts]
     return {
@@ -59,16 +62,14 @@ def _describe(checkpoint: Checkpoint, share: Share) -> dict[str, Any]:
     }
 
 
-def _describe_rank(rank: int, share: Share) -> dict[str, Any]:
-    tensors, placement = layout.tensors(share), share.placement
+def _describe_rank(rank: int, share: Census) -> dict[str, Any]:
+    placement = share.placement
     return {
         "rank": rank,
         "tp_rank": placement.tp_rank,
         "ep_rank": placement.ep_rank,
         "experts": share.experts.slots(share.experts.layers[0]) if share.experts.counts else [],
-        "tensors": len(tensors),
-        "bytes": sum(tensor.nbytes for tensor in tensors.values()),
-        "bytes_read": bytes_read(tensors.values()),
+        **share.totals(),
     }
 
 

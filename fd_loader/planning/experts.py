@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from itertools import accumulate
 
@@ -43,26 +43,37 @@ class Experts:
         """The expert in each of this rank's slots."""
         return self._slots(layer_map(self._placement, layer or 0, self.layers, self._survey.config.layers))
 
-    def from_bank(self, bank: Bank) -> Iterator[Weight]:
-        """The rank's experts, each once, and the other experts' activation scales."""
+    def group(self, number: int) -> int:
+        """Text and vision experts are numbered in one sequence, and are groups of their own."""
+        return bisect_right(self._ends, number)
+
+    def owned(self, bank: Bank) -> list[int]:
+        """The rank's experts, each once, when none is found to lack a tensor."""
         if (last := max(bank.members)) >= self._ends[-1]:
             raise LoaderError(f"{bank.prefix}{last} is beyond the {self._ends[-1]} experts of the config")
-        owned = set(self.slots(bank.layer))
+        owned = sorted(set(self.slots(bank.layer)))
+        most = max(map(len, bank.members.values()))
+        if short := [number for number in owned if len(bank.members.get(number, ())) < most]:
+            self._check_complete(bank, short)
+        return owned
+
+    def others_scales(self, bank: Bank, owned: Collection[int]) -> Iterator[Weight]:
+        """Every rank needs all experts' activation scales."""
+        if any(f".{tail}".endswith(_SHARED_ENDINGS) for tail in set().union(*bank.members.values())):
+            for number in bank.members.keys() - owned:
+                for weight in self._survey.expert(bank, number, self.group(number)):
+                    if scales := {part: weight.parts[part] for part in ACTIVATION_SCALES if part in weight.parts}:
+                        yield weight.changed(None, scales)
+
+    def _check_complete(self, bank: Bank, numbers: Sequence[int]) -> None:
         fullest = [_fullest(bank, range(end - count, end)) for count, end in zip(self.counts, self._ends, strict=True)]
-        for number in sorted(owned):
-            group = bisect_right(self._ends, number)
-            tails = set(bank.members.get(number, ()))
-            if tails < fullest[group] or (not tails and self._chooses):
-                absent = [f"{bank.prefix}{number}.{tail}" for tail in sorted(fullest[group] - tails)]
+        for number in numbers:
+            tails, expected = set(bank.members.get(number, ())), fullest[self.group(number)]
+            if tails < expected or (not tails and self._chooses):
+                absent = [f"{bank.prefix}{number}.{tail}" for tail in sorted(expected - tails)]
                 raise LoaderError(
                     f"this rank holds expert {number}, and the checkpoint lacks {listing(absent) or 'it'}"
                 )
-            yield from self._survey.expert(bank, number, group)
-        if any(f".{tail}".endswith(_SHARED_ENDINGS) for tail in set().union(*bank.members.values())):
-            for number in bank.members.keys() - owned:
-                for weight in self._survey.expert(bank, number, bisect_right(self._ends, number)):
-                    if scales := {part: weight.parts[part] for part in ACTIVATION_SCALES if part in weight.parts}:
-                        yield weight.changed(None, scales)
 
     def from_stack(self, weight: Weight) -> Weight:
         """The rank's slots of a stacked weight, in order."""

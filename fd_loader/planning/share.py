@@ -13,7 +13,7 @@ from fd_loader.planning.cutter import Cutter, distinct
 from fd_loader.planning.experts import Experts, is_stack
 from fd_loader.planning.kv_scales import check_heads, check_scales, is_scale, scales_from_file
 from fd_loader.planning.selection import Selection
-from fd_loader.planning.survey import Section, Survey
+from fd_loader.planning.survey import Bank, Section, Survey
 from fd_loader.sharding.modules import InexactCutError, Kind
 from fd_loader.sharding.packing import Packing
 from fd_loader.sharding.placement import Placement
@@ -31,7 +31,13 @@ class Share:
 
     @collector_paused()
     def __init__(
-        self, checkpoint: Checkpoint, placement: Placement, *, pad_vocab: bool = False, whole_experts: bool = False
+        self,
+        checkpoint: Checkpoint,
+        placement: Placement,
+        *,
+        pad_vocab: bool = False,
+        whole_experts: bool = False,
+        survey: Survey | None = None,
     ) -> None:
         self.checkpoint = checkpoint = _draft_folder(checkpoint) if placement.draft else checkpoint
         self._whole_experts = whole_experts
@@ -40,7 +46,8 @@ class Share:
         self._pad_vocab = pad_vocab
         rank = checkpoint.rank(placement.tp_size, placement.tp_rank)
         self.file_scales = scales_from_file(self.config, rank.folder, checkpoint.folder)
-        self.survey = Survey({**rank.tensors, **self.file_scales} if self.file_scales else rank.tensors, self.config)
+        tensors = {**rank.tensors, **self.file_scales} if self.file_scales else rank.tensors
+        self.survey = survey or Survey(tensors, self.config)
         section = self._section()
         self.experts = Experts(self.survey, section, placement)
         self._selection = Selection(self.survey, section, placement)
@@ -141,7 +148,13 @@ class Share:
     def _select(self) -> Iterator[Weight]:
         yield from map(self._resolved, self._selection.weights())
         for bank in self._selection.banks():
-            yield from self.experts.from_bank(bank)
+            owned = self.experts.owned(bank)
+            yield from self._own_experts(bank, owned)
+            yield from self.experts.others_scales(bank, owned)
+
+    def _own_experts(self, bank: Bank, numbers: list[int]) -> Iterator[Weight]:
+        for number in numbers:
+            yield from self.survey.expert(bank, number, self.experts.group(number))
 
     def _resolved(self, weight: Weight) -> Weight:
         if is_stack(weight):

@@ -50,7 +50,9 @@ def results(workspace: Workspace) -> Iterator[Result]:
         **models.small_and_large(workspace),
         "89,000 tensors": models.many_tensors(workspace),
     }.items():
-        yield _prompt(race(workspace, f"`inspect`, {label}", 0, {OURS: partial(command, "inspect", folder)}))
+        yield _prompt(
+            race(workspace, f"`inspect` for TP 4, {label}", 0, {OURS: partial(command, "inspect", folder, "-tp", "4")})
+        )
 
     for label, folder in models.small_and_large(workspace).items():
         before = partial(warm, models.shard_files(folder))
