@@ -3,10 +3,12 @@
 import errno
 import gc
 import os
+import resource
 import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -96,6 +98,81 @@ def test_no_more_threads(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(4))
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert_same(loaded(stored), TENSORS)
+
+
+def test_an_interrupt_while_files_close_is_not_lost(tmp_path, monkeypatch):
+    close = Residency.close
+
+    def interrupted(residency):
+        close(residency)
+        raise KeyboardInterrupt
+
+    stored = fd.open_checkpoint(write(tmp_path, TENSORS))
+    monkeypatch.setattr(Residency, "close", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        loaded(stored)
+
+
+@pytest.fixture
+def slow_headers(monkeypatch):
+    """Each header takes a while, with its file open. Gives the thread that read each."""
+    readers = []
+
+    def wait(*arguments):
+        readers.append(threading.current_thread())
+        time.sleep(0.02)
+
+    monkeypatch.setattr(os, "posix_fadvise", wait)
+    yield readers
+    assert not any(thread.is_alive() for thread in set(readers) - {threading.current_thread()})
+
+
+SHARDED = arrays({f"layers.{n}.w": (2, 3) for n in range(40)})
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".pdparams", ".bin"])
+def test_slow_headers_are_read_side_by_side(tmp_path, slow_headers, suffix):
+    for name, array in SHARDED.items():
+        if suffix == ".bin":
+            torch = pytest.importorskip("torch")
+            torch.save({name: torch.tensor(array)}, tmp_path / f"{name}{suffix}")
+        else:
+            write_file(tmp_path / f"{name}{suffix}", {name: array})
+    stored = fd.open_checkpoint(tmp_path)
+    assert len(slow_headers) == len(SHARDED) and len(set(slow_headers)) > 2
+    assert list(stored) == list(SHARDED)
+    assert_same(loaded(stored), SHARDED)
+
+
+def test_slow_headers_report_the_first_damaged_file(tmp_path, slow_headers):
+    for shard in sorted(write(tmp_path, SHARDED, shards=40).glob("*.safetensors"))[9:]:
+        shard.write_bytes(b"")
+    with pytest.raises(fd.LoaderError, match="model-00010-of"):
+        fd.open_checkpoint(tmp_path)
+
+
+def test_slow_headers_with_few_descriptors(tmp_path, slow_headers):
+    write(tmp_path, SHARDED, shards=40)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 8, limits[1]))
+    try:
+        assert list(fd.open_checkpoint(tmp_path)) == list(SHARDED)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.parametrize("allowed", [0, 2])
+def test_slow_headers_with_few_threads(tmp_path, monkeypatch, slow_headers, allowed):
+    start, most = threading.Thread.start, threading.active_count() + allowed
+
+    def rationed(thread):
+        if threading.active_count() >= most:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    write(tmp_path, SHARDED, shards=40)
+    monkeypatch.setattr(threading.Thread, "start", rationed)
+    assert_same(loaded(fd.open_checkpoint(tmp_path)), SHARDED)
 
 
 CAST = """

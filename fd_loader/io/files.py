@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import resource
 import stat
 import time
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -45,6 +46,11 @@ def _version(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
+def most_open(wanted: int) -> int:
+    """How many files to hold open at once, leaving most of the process's descriptors to others."""
+    return max(1, min(wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16))
+
+
 def for_each_file(visit: Callable[[Path], _T], paths: Collection[Path]) -> list[_T]:
     """`map`, with threads from when the storage has kept it waiting. Before that they would only share the GIL."""
     results: list[_T] = []
@@ -54,9 +60,20 @@ def for_each_file(visit: Callable[[Path], _T], paths: Collection[Path]) -> list[
         results.append(visit(path))
         waited = time.perf_counter() - time.thread_time() - began
         if waited > _PATIENCE * max(1, len(results) / 8) and len(results) + 1 < len(paths):
-            with ThreadPoolExecutor(_VISITORS, "fd_loader") as pool:
-                results += pool.map(visit, pending)
+            return results + _in_threads(visit, list(pending))
     return results
+
+
+def _in_threads(visit: Callable[[Path], _T], paths: list[Path]) -> list[_T]:
+    pool = ThreadPoolExecutor(most_open(_VISITORS), "fd_loader")
+    visits: list[Future[_T]] = []
+    try:
+        with suppress(RuntimeError):  # the system allows no more threads, so this one visits the rest
+            for path in paths:
+                visits.append(pool.submit(visit, path))
+        return [each.result() for each in visits] + [visit(path) for path in paths[len(visits) :]]
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 @contextmanager

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import errno
 import os
-import resource
 import threading
 import weakref
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from fd_loader.errors import LoaderError
-from fd_loader.io.files import File
+from fd_loader.io.files import File, most_open
 from fd_loader.io.libc import PAGE, Residency
 from fd_loader.io.memory import Allocator, Array, Buffers, address, in_huge_pages
 from fd_loader.io.speedometer import Speedometer
@@ -62,7 +61,7 @@ class Reader:
         self._recent: dict[File, _Handle] = {}
         self._alive: weakref.WeakSet[_Handle] = weakref.WeakSet()
         self._touched: set[File] = set()
-        self._most_open = max(1, min(64, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16))
+        self._most_open = most_open(64)
         self._storage = Speedometer()
         self._bounce = Buffers(allocator, _BOUNCE)
 
@@ -87,9 +86,10 @@ class Reader:
             file.check_unchanged()
 
     def close(self) -> None:
+        handles = list(self._alive)  # or they would close in finalizers, which swallow a Ctrl-C
         self._recent.clear()
         self._bounce.clear()
-        for handle in list(self._alive):
+        for handle in handles:
             handle.close()
 
     def _open(self, file: File) -> _Handle:
