@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import paddle
 import pytest
-from checkpoints import BF16, DTYPES, FP8, arrays, assert_same, framed, loaded, streamed, values, write
+from checkpoints import BF16, DTYPES, FP8, arrays, assert_same, framed, loaded, run_python, streamed, values, write
 
 import fd_loader as fd
 from fd_loader.runtime import filling, paddle_tensors
@@ -171,3 +171,19 @@ def test_bad_targets_and_devices(planned):
         fd.load(planned, device="abacus")
     with pytest.raises(fd.LoaderError, match="NumPy arrays cannot be on device"):
         fd.load(planned, framework="numpy", device="gpu:0")
+
+
+def test_static_mode_is_refused():
+    script = """
+import numpy as np, paddle, pytest, fd_loader as fd
+weights = {"weight": np.ones((2, 2), "f4"), "bias": np.ones(2, "f4")}
+begun = fd.stream(weights)
+with paddle.LazyGuard():
+    layer = paddle.nn.Linear(2, 2)
+paddle.enable_static()
+for call in (lambda: fd.load(weights), lambda: next(begun), lambda: fd.load_into(layer, weights)):
+    with pytest.raises(fd.LoaderError, match="static mode"):
+        call()
+assert fd.load(weights, framework="numpy")["bias"].tolist() == [1, 1]
+"""
+    run_python("-c", script)

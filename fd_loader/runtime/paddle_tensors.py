@@ -48,7 +48,14 @@ _HOST, _ANY = paddle.CPUPlace(), paddle.uint8
 _empty = paddle.base.core.eager.ops.empty
 
 
+def _check_dynamic() -> None:
+    """In static mode, making a tensor is a segmentation fault."""
+    if not paddle.in_dynamic_mode():
+        raise LoaderError('Paddle is in static mode; call `paddle.disable_static()`, or pass framework="numpy"')
+
+
 def check_supported(name: str, dtype: DType) -> None:
+    _check_dynamic()
     if dtype not in _TO_PADDLE:
         raise LoaderError(f'{name} is of type {dtype}, which Paddle does not have; pass framework="numpy"')
 
@@ -59,6 +66,7 @@ def numpy_dtype(tensor: Tensor) -> DType | None:
 
 def from_numpy(array: Array) -> Tensor:
     """A CPU tensor that shares the contiguous array's memory and keeps it alive."""
+    _check_dynamic()
     carrier, dtype = _TO_PADDLE[array.dtype]
     tensor = _empty([0], _ANY, _HOST)  # `paddle.Tensor(array, zero_copy=True)` does the same in thrice the time
     tensor.get_tensor().set(array.view(carrier), _HOST, True)
@@ -97,6 +105,7 @@ def cuda_stream(device: int) -> int:
 
 
 def empty(name: str, shape: tuple[int, ...], dtype: DType, place: Any) -> Tensor:
+    _check_dynamic()
     try:
         if is_host(place):  # Paddle's own memory is of small pages, which take longer to touch than to fill
             return from_numpy(Allocator(spare=0).empty(shape, dtype))
