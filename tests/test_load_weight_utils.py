@@ -61,6 +61,12 @@ def test_slices(tmp_path, index):
     assert piece.get_shape() == [8, 12] and np.array_equal(piece[index], TENSORS[name][index])
 
 
+def test_a_slice_of_no_dimensions_is_an_array(tmp_path):
+    path = write_file(tmp_path / "model.safetensors", {"scale": np.float32(3)})
+    whole = next(utils.fast_weights_iterator([str(path)]))[1][...]
+    assert isinstance(whole, np.ndarray) and whole.tolist() == 3
+
+
 def test_rank_folders(tmp_path):
     for rank in range(2):
         write(tmp_path / f"rank{rank}", {"w": values(f"w{rank}", 4)})

@@ -6,6 +6,8 @@ import os
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.errors import LoaderError
 from fd_loader.io.memory import Array
@@ -38,7 +40,7 @@ class PySafeSlice:
             first, last = sorted((wanted[0], wanted[-1])) if wanted else (0, -1)
             tensor = tensor.narrow(axis, first, last + 1)
             steps.append(slice(None, None, wanted.step))
-        return tensor.numpy()[tuple(steps)]
+        return np.asarray(tensor.numpy()[tuple(steps)])  # an array, even of no dimensions
 
 
 def stored_tensor(folder: str, name: str) -> LazyTensor:
