@@ -217,7 +217,14 @@ def test_direct_reads_at_any_offset_and_alignment(tmp_path, direct_reads, monkey
                 fd.load_into({"w": out}, {"w": stored.narrow(0, start, stop)}, progress=False)
                 assert np.array_equal(out, data[start:stop])
                 assert np.count_nonzero(memory != 255) == len(out)
-    assert direct_reads == [True] * 64
+    assert len(direct_reads) >= 64 and all(direct_reads)
+
+
+def test_a_read_goes_on_through_the_page_cache_once_storage_is_found_slow(tmp_path, direct_reads, monkeypatch):
+    data = values("bytes", 8 * SIZE + 13, dtype=np.uint8)
+    monkeypatch.setattr(reader.Speedometer, "fast", property(lambda _: len(direct_reads) < 1))
+    fd.load_into({"w": (out := np.empty_like(data))}, fd.plan(write(tmp_path, {"w": data})), threads=1, progress=False)
+    assert np.array_equal(out, data) and direct_reads == [True]
 
 
 def test_refused_direct_reads_go_through_the_page_cache(planned, direct_reads, monkeypatch):

@@ -73,8 +73,9 @@ class Reader:
             cold = False
             if size >= _DIRECT_FROM:
                 cold = self.cold = not handle.residency.holds(offset + size // 2)
-            if not (cold and self._storage.fast and self._read_direct(handle, offset, out)):
-                _read_buffered(handle, file, offset, out)
+            done = self._read_cold(handle, offset, out) if cold else 0
+            if done < size:
+                _read_buffered(handle, file, offset + done, out[done:] if done else out)
         except OSError as error:
             raise LoaderError(f"cannot read {file.path} at byte {offset}: {error.strerror or error}") from error
         if self._observer:
@@ -103,13 +104,26 @@ class Reader:
                     self._touched.add(file)
             return self._recent[file]
 
-    def _read_direct(self, handle: _Handle, offset: int, out: Array) -> bool:
+    def _read_cold(self, handle: _Handle, offset: int, out: Array) -> int:
+        """Read direct for as long as that works and the storage is fast. Gives the number of bytes."""
+        # Into small pages that lie scattered, a disk delivers at half its speed. Those are filled through a buffer.
+        size, lead, in_place = len(out), offset % PAGE, in_huge_pages(out)
+        step = lead + size if in_place else even_step(lead + size, _BOUNCE)
+        for start in range(-lead, size, step):
+            done = max(start, 0)
+            if not (
+                self._storage.fast and self._read_direct(handle, offset + done, out[done : start + step], in_place)
+            ):
+                return done
+        return size
+
+    def _read_direct(self, handle: _Handle, offset: int, out: Array, in_place: bool) -> bool:
         """Read past the page cache. False if that cannot be done."""
         if (descriptor := handle.direct) is None:
             return False
         self._storage.start()
         try:
-            if in_huge_pages(out):
+            if in_place:
                 return _read_in_place(descriptor, offset, out)
             with self._bounce.lend(_BOUNCE) as buffer:
                 return _read_through(buffer, descriptor, offset, out)
@@ -150,15 +164,12 @@ def _read_in_place(descriptor: int, offset: int, out: Array) -> bool:
 
 
 def _read_through(buffer: Array, descriptor: int, offset: int, out: Array) -> bool:
-    """Direct reads by way of a buffer. Into small pages that lie scattered, a disk delivers at half its speed."""
-    lead, done = offset % PAGE, 0
-    step = even_step(lead + len(out), _BOUNCE)
-    while done < len(out):
-        end = min(step, lead + len(out) - done)
-        if os.preadv(descriptor, [buffer[: end + -end % PAGE].data], offset + done - lead) < end:
-            return False
-        out[done : done + end - lead] = buffer[lead:end]
-        lead, done = 0, done + end - lead
+    """One direct read by way of a buffer, which has room for the pages that cover the range."""
+    lead = offset % PAGE
+    end = lead + len(out)
+    if os.preadv(descriptor, [buffer[: end + -end % PAGE].data], offset - lead) < end:
+        return False
+    out[:] = buffer[lead:end]
     return True
 
 
