@@ -17,6 +17,7 @@ from fd_loader.tensor.simd.matrices import LINE, Bits8, Bits16, Bits32, Matrix
 from fd_loader.tensor.simd.vectors import Vector
 
 _STREAMED_FROM = 1 << 20  # bytes; a larger result would not stay in the core's cache anyway
+_RUN = 8  # cache lines
 _CONVERT_LANES = 32
 _BY_ITEMSIZE: dict[int, type[Matrix]] = {1: Bits8, 2: Bits16, 4: Bits32}
 
@@ -33,7 +34,11 @@ def transpose(source: NDArray[Any], out: NDArray[Any]) -> None:
         return
     window = items.of(out)
     in_lines = not (window.address % LINE or window.stride % LINE or window.columns % side)
-    (_transpose_lines if in_lines and out.nbytes >= _STREAMED_FROM else _transpose)(items.of(source), window, side)
+    if in_lines and out.nbytes >= _STREAMED_FROM:
+        strip = np.empty((side, (_RUN + 1) * side), out.dtype)  # a spare line spreads its rows over the cache's sets
+        _transpose_lines(items.of(source), window, items.of(strip))
+    else:
+        _transpose(items.of(source), window, side)
 
 
 def convert(source: NDArray[Any], out: NDArray[Any]) -> None:
@@ -55,16 +60,27 @@ def _transpose(source: Matrix, out: Matrix, side: int) -> None:
     for left in range(_line_start(source, side), source.columns, side):
         column = min(max(left, 0), source.columns - side)
         for top in range(_line_start(out, side), source.rows, side):
-            _transpose_tile(source, out, min(max(top, 0), source.rows - side), column)
+            row = min(max(top, 0), source.rows - side)
+            _transpose_tile(source, row, column, out, column, row)
 
 
 @kernel
-def _transpose_lines(source: Matrix, out: Matrix, side: int) -> None:
-    """For an `out` of whole cache lines, which need not be read before they are written: twice as quick."""
+def _transpose_lines(source: Matrix, out: Matrix, strip: Matrix) -> None:
+    """For an `out` of whole cache lines, which need not be read before they are written.
+
+    Memory takes single lines at a third of its speed when they lie a power of two apart, as the rows of weights do.
+    So a run of tiles is gathered in `strip`, and written row by row.
+    """
+    side = strip.rows
     for left in range(_line_start(source, side), source.columns, side):
         column = min(max(left, 0), source.columns - side)
-        for top in range(0, source.rows, side):
-            _stream_tile(source, out, top, column)
+        for top in range(0, source.rows, _RUN * side):
+            height = min(_RUN * side, source.rows - top)
+            for step in range(0, height, side):
+                _transpose_tile(source, top + step, column, strip, 0, step)
+            for index in range(side):
+                for step in range(0, height, side):
+                    _stream_line(strip, index, step, out, column + index, top + step)
     _fence(out)
 
 
@@ -75,15 +91,14 @@ def _line_start(matrix: Matrix, side: int) -> int:
 
 
 @inline()
-def _transpose_tile(source: Matrix, out: Matrix, row: Vector, column: Vector) -> None:
+def _transpose_tile(source: Matrix, row: Vector, column: Vector, out: Matrix, top: Vector, left: Vector) -> None:
     for index, line in _transposed_tile(source, row, column):
-        out.store(column + index, row, line)
+        out.store(top + index, left, line)
 
 
 @inline()
-def _stream_tile(source: Matrix, out: Matrix, row: Vector, column: Vector) -> None:
-    for index, line in _transposed_tile(source, row, column):
-        out.stream(column + index, row, line)
+def _stream_line(source: Matrix, row: Vector, column: Vector, out: Matrix, top: Vector, left: Vector) -> None:
+    out.stream(top, left, source.load(row, column, LINE // source.storage.itemsize))
 
 
 _fence = inline()(Matrix.fence)
