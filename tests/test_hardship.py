@@ -17,7 +17,7 @@ from checkpoints import LLAMA, QWEN_MOE, arrays, assert_same, loaded, model, rea
 
 import fd_loader as fd
 from fd_loader.cli import main
-from fd_loader.io.libc import Residency
+from fd_loader.io.libc import Mapping
 from fd_loader.tensor.lazy import broadcast, from_array
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -58,7 +58,7 @@ def test_a_file_system_without_direct_io_or_folder_flushes(tmp_path, monkeypatch
 
     monkeypatch.setattr(os, "open", buffered_only)
     monkeypatch.setattr(os, "fsync", files_only)
-    monkeypatch.setattr(Residency, "holds", lambda self, offset: False)
+    monkeypatch.setattr(Mapping, "holds", lambda self, offset: False)
     fd.save(TENSORS, tmp_path / "model")
     assert_same(loaded(fd.open_checkpoint(tmp_path / "model")), TENSORS)
     assert refused == {os.O_RDONLY, os.O_WRONLY}
@@ -101,14 +101,14 @@ def test_no_more_threads(tmp_path, monkeypatch):
 
 
 def test_an_interrupt_while_files_close_is_not_lost(tmp_path, monkeypatch):
-    close = Residency.close
+    close = Mapping.close
 
-    def interrupted(residency):
-        close(residency)
+    def interrupted(mapping):
+        close(mapping)
         raise KeyboardInterrupt
 
     stored = fd.open_checkpoint(write(tmp_path, TENSORS))
-    monkeypatch.setattr(Residency, "close", interrupted)
+    monkeypatch.setattr(Mapping, "close", interrupted)
     with pytest.raises(KeyboardInterrupt):
         loaded(stored)
 

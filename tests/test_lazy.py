@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fd_loader as fd
-from fd_loader.tensor import copying, filler, pieces, pipeline
+from fd_loader.tensor import copying, filler, footprint, pieces, pipeline
 from fd_loader.tensor.lazy import compute, concat, from_array, pad, stack
 
 FLOATS = [BF16, np.dtype("f2"), np.dtype("f4"), np.dtype("f8")]
@@ -40,7 +40,7 @@ def scaled_down(piece, gap):
         for module in (pieces, filler, pipeline):
             patch.setattr(module, "PIECE", piece)
         patch.setattr(pieces, "PANEL", 4 * piece)
-        patch.setattr(pieces, "_GAP", gap)
+        patch.setattr(pieces, "GAP", gap)
         patch.setattr(filler, "_SMALL", piece // 4)
         yield
 
@@ -172,7 +172,7 @@ def test_long_gaps_are_skipped_and_short_ones_read(tmp_path, axis, stop, rows_re
     tensors, count = streamed({"w": cut})
     assert_same(tensors, {"w": eager.take(range(stop), axis)})
     assert cut.nbytes <= count <= rows_read * eager[0].nbytes
-    assert pieces.bytes_read([cut]) == count
+    assert footprint.bytes_read([cut]) == count
 
 
 @pytest.mark.parametrize(

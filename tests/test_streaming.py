@@ -15,7 +15,7 @@ from checkpoints import arrays, assert_same, loaded, nbytes, run_python, streame
 
 import fd_loader as fd
 from fd_loader.io import reader
-from fd_loader.io.libc import PAGE, Residency
+from fd_loader.io.libc import PAGE, Mapping
 from fd_loader.io.memory import Allocator
 from fd_loader.tensor.lazy import compute
 
@@ -196,7 +196,7 @@ def direct_reads(monkeypatch, tmp_path):
         outcomes.append(read_direct(*arguments))
         return outcomes[-1]
 
-    monkeypatch.setattr(Residency, "holds", lambda self, offset: False)
+    monkeypatch.setattr(Mapping, "holds", lambda self, offset: False)
     monkeypatch.setattr(reader.Speedometer, "fast", True)
     monkeypatch.setattr(reader.Reader, "_read_direct", recorded)
     return outcomes

@@ -140,6 +140,7 @@ def write_file(
         writer.write(batch.keys[0][2], buffers.pop(id(batch)))
         advance(batch.nbytes)
 
+    filler.expect(tensor for _, tensor in named)
     with creating(path, header, size, filler.allocator) as writer:
         Pipeline(located(), filler, allocate=allocate, finish=finish, threads=threads, memory_limit=_IN_FLIGHT).run()
 

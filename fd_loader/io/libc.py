@@ -18,25 +18,28 @@ _quick.munmap.argtypes = [c_void_p, c_size_t]
 _quick.mincore.argtypes = [c_void_p, c_size_t, c_void_p]
 
 _slow = ctypes.CDLL(None, use_errno=True)
+_slow.madvise.argtypes = [c_void_p, c_size_t, c_int]
 _slow.fallocate.argtypes = [c_int, c_int, c_int64, c_int64]
 
 
-class Residency:
-    """Tells which pages of a file are in the page cache, through a mapping that is never touched.
-
-    Where the kernel will not tell (the file cannot be mapped, or belongs to another user), all are.
-    """
+class Mapping:
+    """A file's pages, to ask and advise the kernel about. They are never read, so they cannot raise a signal."""
 
     def __init__(self, descriptor: int, size: int) -> None:
         self._size = size
         self._address = _quick.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
 
     def holds(self, offset: int) -> bool:
+        """Whether a page is cached. All are if the file cannot be mapped, or belongs to another user."""
         if self._address == -1:
             return True
         answer = ctypes.c_ubyte()
         failed = _quick.mincore(self._address + offset - offset % PAGE, 1, ctypes.byref(answer))
         return bool(failed or answer.value & 1)
+
+    def advise(self, advice: int, offset: int = 0, size: int | None = None) -> bool:
+        """Whether the kernel took it."""
+        return self._address != -1 and not _slow.madvise(self._address + offset, size or self._size, advice)
 
     def close(self) -> None:
         if self._address != -1:

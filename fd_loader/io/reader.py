@@ -11,13 +11,15 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import cached_property
 
 import numpy as np
 
 from fd_loader.errors import LoaderError
 from fd_loader.io.files import File, most_open
-from fd_loader.io.libc import PAGE, Residency
+from fd_loader.io.huge_cache import HUGE_PAGE, HugeCache
+from fd_loader.io.libc import PAGE, Mapping
 from fd_loader.io.memory import Allocator, Array, Buffers, address, in_huge_pages
 from fd_loader.io.speedometer import Speedometer
 
@@ -37,8 +39,8 @@ class _Handle:
             resources.callback(os.close, self.buffered)
             file.check_unchanged(os.fstat(self.buffered))
             os.posix_fadvise(self.buffered, 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead into other ranks' bytes
-            self.residency = Residency(self.buffered, file.size)
-            resources.callback(self.residency.close)
+            self.mapping = Mapping(self.buffered, file.size)
+            resources.callback(self.mapping.close)
             self.direct: int | None
             try:
                 self.direct = os.open(file.path, os.O_RDONLY | os.O_DIRECT)
@@ -47,7 +49,13 @@ class _Handle:
             else:
                 resources.callback(os.close, self.direct)
                 file.check_unchanged(os.fstat(self.direct))
-            self.close = weakref.finalize(self, resources.pop_all().close)
+            self._resources = resources.pop_all()
+        self.close = weakref.finalize(self, self._resources.close)
+        self._size = file.size
+
+    @cached_property
+    def huge(self) -> HugeCache:
+        return self._resources.enter_context(closing(HugeCache(self.buffered, self._size)))
 
 
 class Reader:
@@ -56,6 +64,8 @@ class Reader:
     def __init__(self, allocator: Allocator, observer: Observer | None = None) -> None:
         self.cold = False
         """Whether the latest large read was not in the page cache."""
+        self.wanted: Callable[[File, int, int], bool] = lambda file, start, stop: False
+        """Whether the load will read all the bytes from `start` to `stop`."""
         self._observer = observer
         self._lock = threading.Lock()
         self._recent: dict[File, _Handle] = {}
@@ -72,9 +82,11 @@ class Reader:
             handle = self._recent.get(file) or self._open(file)
             cold = False
             if size >= _DIRECT_FROM:
-                cold = self.cold = not handle.residency.holds(offset + size // 2)
+                cold = self.cold = not handle.mapping.holds(offset + size // 2)
             done = self._read_cold(handle, offset, out) if cold else 0
             if done < size:
+                if cold or not self._storage.fast:
+                    self._cache_huge(handle, file, offset + done, offset + size)
                 _read_buffered(handle, file, offset + done, out[done:] if done else out)
         except OSError as error:
             raise LoaderError(f"cannot read {file.path} at byte {offset}: {error.strerror or error}") from error
@@ -116,6 +128,12 @@ class Reader:
             ):
                 return done
         return size
+
+    def _cache_huge(self, handle: _Handle, file: File, start: int, stop: int) -> None:
+        """Cache the huge pages that a range touches, except those in which some bytes are not ours."""
+        for first in range(start - start % HUGE_PAGE, stop, HUGE_PAGE):
+            if self.wanted(file, first, first + HUGE_PAGE):
+                handle.huge.fetch(first)
 
     def _read_direct(self, handle: _Handle, offset: int, out: Array, in_place: bool) -> bool:
         """Read past the page cache. False if that cannot be done."""

@@ -10,7 +10,7 @@ from fd_loader.planning.share import Share
 from fd_loader.planning.survey import Bank
 from fd_loader.sharding.placement import Placement
 from fd_loader.sharding.weights import Weight
-from fd_loader.tensor.pieces import bytes_read
+from fd_loader.tensor.footprint import bytes_read
 
 
 class Census(Share):

@@ -54,6 +54,7 @@ def fill(
     drivers = {device: CudaDriver(device) for device in on_cuda}
 
     total = sum(tensor.nbytes for _, tensor, _ in jobs)
+    filler.expect(tensor for _, tensor, _ in jobs)
     with reporting(progress, "Loading", total) as advance:
         Pipeline(
             zip(arrays, on_host, strict=True),

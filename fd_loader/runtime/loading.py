@@ -40,6 +40,7 @@ def stream(
     named = deliverable(in_order(tensors), framework)
     wrap = _wrapper(framework)
     filler = Filler(observer)
+    filler.expect(tensor for _, tensor in named)
     pipeline = Pipeline(named, filler, threads=threads, memory_limit=memory_limit)
 
     def pairs() -> Generator[tuple[str, Any], None, None]:

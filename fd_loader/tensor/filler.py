@@ -14,6 +14,7 @@ from fd_loader.io.files import File
 from fd_loader.io.memory import Allocator, Array, Buffers, MiB, raw
 from fd_loader.io.reader import Observer, Reader
 from fd_loader.tensor.copying import copy
+from fd_loader.tensor.footprint import Footprint
 from fd_loader.tensor.lazy import LazyTensor, View
 from fd_loader.tensor.pieces import PIECE, Piece, pieces
 from fd_loader.tensor.sources import Computation, Output
@@ -48,6 +49,10 @@ class Filler:
         self._kept.clear()
         if kind is None:
             self.reader.check_unchanged()
+
+    def expect(self, tensors: Iterable[LazyTensor]) -> None:
+        """Say what is about to be filled, which lets a read fetch its neighbours' bytes with its own."""
+        self.reader.wanted = Footprint(tensors).covers
 
     def empty_like(self, tensor: LazyTensor) -> Array:
         return self.allocator.empty(tensor.shape, tensor.dtype)

@@ -9,7 +9,7 @@ from fd_loader.io.files import File
 from fd_loader.io.memory import Array, MiB, raw
 from fd_loader.io.reader import even_step
 from fd_loader.tensor.dtypes import BYTE
-from fd_loader.tensor.lazy import Concat, LazyTensor, View, file_views
+from fd_loader.tensor.lazy import Concat, LazyTensor, View
 from fd_loader.tensor.sources import Output
 
 PIECE = 4 * MiB
@@ -18,7 +18,8 @@ PIECE = 4 * MiB
 PANEL = 64 * MiB
 """The most that is held at once to avoid reading a transposed matrix again for each of its slabs."""
 
-_GAP = 256 << 10  # reading through a smaller gap is cheaper than another request
+GAP = 256 << 10
+"""Reading through a smaller gap is cheaper than another request."""
 
 Piece = tuple[View, Array]
 
@@ -41,7 +42,7 @@ def _pieces(tensor: LazyTensor, out: Array, run_size: int) -> Iterator[Piece]:
         if isinstance(view.source, Output):
             yield view, window
         elif not (view.is_verbatim and window.flags.c_contiguous):
-            order = _storage_order(view)
+            order = storage_order(view)
             yield from _strided(cast(View, view.permute(*order)), window.transpose(order))
         elif window.nbytes <= run_size:
             yield view, window
@@ -53,7 +54,7 @@ def _pieces(tensor: LazyTensor, out: Array, run_size: int) -> Iterator[Piece]:
                 yield View(view.source, view.offset + start, run.shape, BYTE), run
 
 
-def _storage_order(view: View) -> list[int]:
+def storage_order(view: View) -> list[int]:
     return sorted(range(view.ndim), key=view.strides.__getitem__, reverse=True)
 
 
@@ -65,34 +66,16 @@ def _strided(view: View, out: Array) -> Iterator[Piece]:
         return
     size, extent = view.shape[axis], view.extent
     gap = stride - (extent - (size - 1) * stride)
-    if extent <= PIECE and gap < _GAP and (stride <= _GAP or extent - view.nbytes < _GAP * size):
+    if extent <= PIECE and gap < GAP and (stride <= GAP or extent - view.nbytes < GAP * size):
         yield view, out
         return
     # The run of `step` indices is `step` strides less the last one's gap, which is negative where they overlap.
-    step = 1 if gap >= _GAP or extent <= PIECE else max(1, (PIECE + min(gap, 0)) // stride)
+    step = 1 if gap >= GAP or extent <= PIECE else max(1, (PIECE + min(gap, 0)) // stride)
     step -= step % 32 if step > 32 else 0  # whole tiles for the transposing kernel
     before = (slice(None),) * axis
     for start in range(0, size, step):
         stop = min(start + step, size)
         yield from _strided(cast(View, view.narrow(axis, start, stop)), out[(*before, slice(start, stop))])
-
-
-def bytes_read(tensors: Iterable[LazyTensor]) -> int:
-    """What filling these tensors asks of storage: their bytes, and the short gaps between the rows of a cut."""
-    total = 0
-    for _, view in file_views(tensors):
-        if view.is_verbatim or 0 in view.shape:
-            total += view.nbytes
-            continue
-        run, runs = view.stored.itemsize, 1
-        for axis in reversed(_storage_order(view)):
-            size, stride = view.shape[axis], view.strides[axis]
-            if runs == 1 and stride - run < _GAP:
-                run += (size - 1) * stride
-            else:
-                runs *= size
-        total += run * runs
-    return total
 
 
 def slabs(tensor: LazyTensor, size: int = PIECE) -> Iterator[LazyTensor]:
