@@ -1,10 +1,13 @@
 """Small checkpoints written by the formats' own writers, and what a rank should hold of them, in eager NumPy."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
+import threading
 import zlib
+from collections import namedtuple
 from pathlib import Path
 
 import ml_dtypes
@@ -206,6 +209,22 @@ def streamed(tensors, **options):
         tensors, framework="numpy", progress=False, observer=lambda _, __, data: reads.append(len(data)), **options
     )
     return dict(pairs), sum(reads)
+
+
+Read = namedtuple("Read", "path size thread")
+
+
+def watch_reads(monkeypatch):
+    """A list that gains every request for weights that the kernel answers from now on."""
+    reads, preadv = [], os.preadv
+
+    def watched(descriptor, buffers, offset):
+        size = preadv(descriptor, buffers, offset)
+        reads.append(Read(Path(os.readlink(f"/proc/self/fd/{descriptor}")), size, threading.current_thread()))
+        return size
+
+    monkeypatch.setattr(os, "preadv", watched)
+    return reads
 
 
 def loaded(tensors):

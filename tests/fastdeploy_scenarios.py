@@ -15,13 +15,12 @@ import numpy as np
 import paddle
 import pytest
 import reference_quantizers as reference
-from checkpoints import kv_scales, read_back, write, write_json
+from checkpoints import kv_scales, read_back, watch_reads, write, write_json
 from make_checkpoint import make_tensor
 from recorded_runs import CASES, RUNS, flags, run_of
 
 from fd_loader import LoaderError
 from fd_loader.cli import main
-from fd_loader.io.reader import Reader
 
 os.environ["FD_PLUGINS"] = ""
 cpu_host.install()
@@ -154,10 +153,10 @@ def test_v0_loading_nothing_is_an_error(recorded):
 
 @recent
 def test_a_rank_reads_only_its_own_bytes(recorded, monkeypatch):
-    sizes, read = [], Reader.read
-    monkeypatch.setattr(Reader, "read", lambda self, *rest: (sizes.append(len(rest[2])), read(self, *rest)))
+    reads = watch_reads(monkeypatch)
     model = cpu_host.load(recorded("qwen3_moe"), dp=4, ep=True, rank=2)
-    assert sum(sizes) == sum(len(cpu_host.raw_bytes(parameter)) for parameter in model.parameters())
+    held = sum(len(cpu_host.raw_bytes(parameter)) for parameter in model.parameters())
+    assert sum(read.size for read in reads) == held
 
 
 @recent

@@ -9,14 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoints import assert_same, kv_scales, loaded, read_back, values, write_json
+from checkpoints import assert_same, kv_scales, loaded, read_back, values, watch_reads, write_json
 from recorded_runs import digests, flags, placement, run_of
 
 import fd_loader as fd
 from fd_loader.cache.blocks import in_blocks, tiles
 from fd_loader.cache.identity import hash_value
 from fd_loader.cli import main
-from fd_loader.io.reader import Reader
 from fd_loader.tensor.lazy import from_array
 from fd_loader.tensor.pieces import slabs
 
@@ -30,18 +29,8 @@ def folder(recorded, tmp_path):
     return Path(shutil.copytree(recorded(NAME), tmp_path / "model", ignore=shutil.ignore_patterns(".cache")))
 
 
-@pytest.fixture
-def source_reads(monkeypatch):
-    """The files outside a cache from which weights have been read."""
-    files, read = [], Reader.read
-
-    def noting(self, file, offset, out):
-        if not file.path.parent.name.startswith("entry-"):
-            files.append(file.path)
-        read(self, file, offset, out)
-
-    monkeypatch.setattr(Reader, "read", noting)
-    return files
+def of_source(reads):
+    return [read for read in reads if not read.path.parent.name.startswith("entry-")]
 
 
 def cached(folder, rank=fd.Placement(), **options):
@@ -82,12 +71,13 @@ def test_an_entry_is_an_ordinary_checkpoint(folder):
     assert_same(read_back(entries(folder)[0]), planned(folder))
 
 
-def test_a_hit_reads_no_source_weights(folder, source_reads):
+def test_a_hit_reads_no_source_weights(folder, monkeypatch):
+    reads = watch_reads(monkeypatch)
     cached(folder)
-    source_reads.clear()
+    reads.clear()
     tensors = cached(folder)
     assert digests(tensors) == WHOLE["parameters"]
-    assert tensors.hit and source_reads == []
+    assert tensors.hit and of_source(reads) == []
 
 
 def test_parts_of_cached_tensors(folder):
@@ -171,13 +161,14 @@ def test_a_flag_that_equals_false_shares_its_entry(folder, no):
     assert cached(folder, fd.Placement(draft=no, sequence_parallel=no)).hit
 
 
-def test_a_copied_model_hits_and_is_hashed_once(folder, tmp_path, source_reads):
+def test_a_copied_model_hits_and_is_hashed_once(folder, tmp_path, monkeypatch):
+    reads = watch_reads(monkeypatch)
     cached(folder)
     copy = Path(shutil.copytree(folder, tmp_path / "另一台 机器"))
-    source_reads.clear()
-    assert cached(copy).hit and source_reads
-    source_reads.clear()
-    assert cached(copy).hit and not source_reads
+    reads.clear()
+    assert cached(copy).hit and of_source(reads)
+    reads.clear()
+    assert cached(copy).hit and not of_source(reads)
     edit(copy, "lm_head.weight")
     assert not cached(copy).hit and len(entries(copy)) == 1
 

@@ -11,12 +11,12 @@ import gguf
 import numpy as np
 import paddle
 import pytest
+from checkpoints import watch_reads
 from gguf_models import convert, original
 from paddle import nn
 from safetensors.numpy import save_file
 
 import fd_loader as fd
-from fd_loader.io.reader import Reader
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PARTS = ("gate_proj.weight", "up_proj.weight", "down_proj.weight")
@@ -41,15 +41,7 @@ def assert_expert(weights, tensors, layer, expert):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The size and the thread of every read."""
-    seen, read = [], Reader.read
-
-    def watched(self, file, offset, out):
-        seen.append((len(out), threading.current_thread()))
-        read(self, file, offset, out)
-
-    monkeypatch.setattr(Reader, "read", watched)
-    return seen
+    return watch_reads(monkeypatch)
 
 
 @pytest.mark.parametrize("form", ["safetensors", "gguf"])
@@ -62,7 +54,7 @@ def test_a_miss_reads_one_expert_and_the_least_recently_used_leaves(qwen, tmp_pa
         assert store.resident == [(0, 2), (0, 1)]
         stats = store.stats
         assert (stats.hits, stats.misses, stats.evictions, stats.peak_bytes) == (2, 3, 1, 2 * EXPERT)
-        assert sum(size for size, _ in reads) == stats.fetched_bytes == 3 * EXPERT
+        assert sum(read.size for read in reads) == stats.fetched_bytes == 3 * EXPERT
         assert store.dense.keys() == {name for name in tensors if ".experts." not in name}
         assert all((tensor == tensors[name]).all() for name, tensor in store.dense.items())
 
@@ -101,7 +93,7 @@ def test_prefetching_runs_in_the_background_and_never_evicts_what_it_was_asked_f
             assert_expert(store.get(1, expert), tensors, 1, expert)
             store.wait()
         assert (store.stats.hits, store.stats.misses, store.stats.prefetches) == (4, 0, 4)
-    assert threading.current_thread() not in {thread for _, thread in reads}
+    assert threading.current_thread() not in {read.thread for read in reads}
 
 
 def test_experts_in_use_stay_and_evicted_ones_remain_valid(qwen):

@@ -5,11 +5,20 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
-from checkpoints import assert_same, kv_scales, read_back, run_python, values, write, write_file, write_json
+from checkpoints import (
+    assert_same,
+    kv_scales,
+    read_back,
+    run_python,
+    values,
+    watch_reads,
+    write,
+    write_file,
+    write_json,
+)
 
 from fd_loader import LoaderError
 from fd_loader import load_weight_utils as utils
-from fd_loader.io.reader import Reader
 
 TENSORS = {f"ernie.layers.{n}.{name}": values(f"{n}{name}", 8, 12) for n in (10, 2, 1) for name in ("b", "a")}
 NATURAL = [f"ernie.layers.{n}.{name}" for n in (1, 2, 10) for name in ("a", "b")]
@@ -100,13 +109,12 @@ def test_mappings_become_byte_ranges_with_or_without_the_prefix(tmp_path, monkey
         "ernie.layers.0.doubled": partial(lambda array, is_column: array * 2, is_column=True),
         "layers.0.odd": lambda array: array[:5],
     }
-    sizes, read = [], Reader.read
-    monkeypatch.setattr(Reader, "read", lambda self, *rest: (sizes.append(len(rest[2])), read(self, *rest)))
+    reads = watch_reads(monkeypatch)
     model_class = SimpleNamespace(_get_tensor_parallel_mappings=lambda config: actions)
     state = utils.load_composite_checkpoint(str(write(tmp_path, tensors)), model_class, config(tmp_path, 2, 1))
     row, doubled, odd = tensors.values()
     assert_same(state, dict(zip(tensors, (row[256:], doubled * 2, odd[:5]), strict=True)))
-    assert sum(sizes) == 2.5 * row.nbytes
+    assert sum(read.size for read in reads) == 2.5 * row.nbytes
 
 
 PADDLEFORMERS = """

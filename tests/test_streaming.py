@@ -11,13 +11,25 @@ import time
 
 import numpy as np
 import pytest
-from checkpoints import arrays, assert_same, loaded, nbytes, run_python, streamed, values, write, write_file
+from checkpoints import (
+    BF16,
+    arrays,
+    assert_same,
+    loaded,
+    nbytes,
+    run_python,
+    streamed,
+    values,
+    watch_reads,
+    write,
+    write_file,
+)
 
 import fd_loader as fd
 from fd_loader.io import reader
 from fd_loader.io.libc import PAGE, Mapping
 from fd_loader.io.memory import Allocator
-from fd_loader.tensor.lazy import compute
+from fd_loader.tensor.lazy import compute, concat
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -157,6 +169,33 @@ def test_a_file_that_changes_is_refused(tmp_path, change, taken):
     change(tmp_path / "model.safetensors")
     with pytest.raises(fd.LoaderError, match="model.safetensors"):
         list(pairs)
+
+
+@pytest.mark.parametrize("change", [cut_short, replace, overwrite, os.unlink])
+def test_one_tensor_of_a_changed_file_is_refused(tmp_path, change):
+    tensor = fd.open_checkpoint(write(tmp_path, TENSORS))[NAMES[-1]]
+    assert np.array_equal(tensor.numpy(), TENSORS[NAMES[-1]])
+    change(tmp_path / "model.safetensors")
+    with pytest.raises(fd.LoaderError, match="model.safetensors"):
+        tensor.numpy()
+
+
+@pytest.mark.parametrize("cached", [True, False])
+@pytest.mark.parametrize("size", [100, 100_000, 300_000])
+def test_neighbours_share_a_request(tmp_path, monkeypatch, size, cached):
+    tensors = arrays(dict.fromkeys("abc", (size // 2,)), BF16)
+    checkpoint, reads = fd.open_checkpoint(write(tmp_path, tensors)), watch_reads(monkeypatch)
+    monkeypatch.setattr(Mapping, "holds", lambda self, offset: cached)
+    monkeypatch.setattr(reader.Speedometer, "fast", cached)
+    assert_same(loaded(checkpoint), tensors)
+    assert [read.size for read in reads] == [3 * size]
+
+
+def test_more_neighbours_than_one_request_can_scatter_to(tmp_path):
+    data = values("w", 3000, 4)
+    stored = fd.open_checkpoint(write(tmp_path, {"w": data}))["w"]
+    backwards = concat([stored.narrow(0, row, row + 1) for row in reversed(range(len(data)))])
+    assert_same(loaded({"w": backwards}), {"w": data[::-1]})
 
 
 @pytest.mark.parametrize("options", [{"threads": 0}, {"memory_limit": -1}, {"threads": "2"}, {"framework": "torch"}])

@@ -1,5 +1,6 @@
 """The ring of pinned memory, against a driver that delays every copy for as long as it may."""
 
+import errno
 import os
 import shutil
 import signal
@@ -14,7 +15,6 @@ from late_driver import LateDriver
 from safetensors.numpy import save_file
 
 import fd_loader as fd
-from fd_loader.io.reader import Reader
 from fd_loader.runtime import filling, paddle_side
 from fd_loader.runtime.cuda import CudaError
 from fd_loader.runtime.upload import upload
@@ -119,15 +119,15 @@ def test_a_cuda_error_names_its_tensor_and_leaves_nothing_behind(tmp_path, call,
 @pytest.mark.parametrize("size", [100, READ_AHEAD // 4])
 def test_a_failed_read_names_its_tensor(tmp_path, monkeypatch, size):
     tensors, _ = saved(tmp_path, [size] * 40)
-    read = Reader.read
+    preadv = os.preadv
 
-    def bad_sector(self, file, offset, out):
-        if offset <= tensors["t25"].offset + 50 < offset + len(out):
-            raise fd.LoaderError("Input/output error")
-        read(self, file, offset, out)
+    def bad_sector(descriptor, buffers, offset):
+        if offset <= tensors["t25"].offset + 50 < offset + sum(buffer.nbytes for buffer in buffers):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return preadv(descriptor, buffers, offset)
 
-    monkeypatch.setattr(Reader, "read", bad_sector)
-    with pytest.raises(fd.LoaderError, match="^cannot upload t25: Input/output error"):
+    monkeypatch.setattr(os, "preadv", bad_sector)
+    with pytest.raises(fd.LoaderError, match="^cannot upload t25: .*Input/output error"):
         uploaded(tensors, LateDriver())
 
 

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +27,7 @@ Observer = Callable[[File, int, Array], None]
 """Called on the reading thread with the file, the offset and the bytes of each finished read."""
 
 _DIRECT_FROM = 128 << 10
+_MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
 _BOUNCE = 516 << 10  # sixteen in flight stay in the CPU's cache
 
 
@@ -52,10 +53,12 @@ class _Handle:
             self._resources = resources.pop_all()
         self.close = weakref.finalize(self, self._resources.close)
         self._size = file.size
+        self._huge: HugeCache | None = None
 
-    @cached_property
     def huge(self) -> HugeCache:
-        return self._resources.enter_context(closing(HugeCache(self.buffered, self._size)))
+        """Opened on first need. If two threads race, both of theirs work and are closed."""
+        self._huge = self._huge or self._resources.enter_context(closing(HugeCache(self.buffered, self._size)))
+        return self._huge
 
 
 class Reader:
@@ -80,18 +83,28 @@ class Reader:
         size = len(out)
         try:
             handle = self._recent.get(file) or self._open(file)
-            cold = False
-            if size >= _DIRECT_FROM:
-                cold = self.cold = not handle.mapping.holds(offset + size // 2)
+            cold = self._is_cold(handle, offset, size)
             done = self._read_cold(handle, offset, out) if cold else 0
             if done < size:
                 if cold or not self._storage.fast:
                     self._cache_huge(handle, file, offset + done, offset + size)
-                _read_buffered(handle, file, offset + done, out[done:] if done else out)
+                _read_buffered(handle.buffered, file, offset + done, out[done:] if done else out)
         except OSError as error:
-            raise LoaderError(f"cannot read {file.path} at byte {offset}: {error.strerror or error}") from error
+            raise _unreadable(file, offset, error) from error
         if self._observer:
             self._observer(file, offset, out)
+
+    def scatter(self, file: File, start: int, stop: int, outs: list[Any]) -> bool:
+        """Fill contiguous arrays, in turn, with one request. False if the range has to be `read` in one piece."""
+        if self._observer or len(outs) > _MOST_BUFFERS:
+            return False
+        try:
+            handle = self._recent.get(file) or self._open(file)
+            if self._is_cold(handle, start, stop - start) or not self._storage.fast:
+                return False
+            return os.preadv(handle.buffered, outs, start) == stop - start
+        except OSError as error:
+            raise _unreadable(file, start, error) from error
 
     def check_unchanged(self) -> None:
         """Refuse a load during which one of its files was rewritten: it may have mixed old and new bytes."""
@@ -116,6 +129,12 @@ class Reader:
                     self._touched.add(file)
             return self._recent[file]
 
+    def _is_cold(self, handle: _Handle, offset: int, size: int) -> bool:
+        if size < _DIRECT_FROM:
+            return False
+        cold = self.cold = not handle.mapping.holds(offset + size // 2)
+        return cold
+
     def _read_cold(self, handle: _Handle, offset: int, out: Array) -> int:
         """Read direct for as long as that works and the storage is fast. Gives the number of bytes."""
         # Into small pages that lie scattered, a disk delivers at half its speed. Those are filled through a buffer.
@@ -133,7 +152,7 @@ class Reader:
         """Cache the huge pages that a range touches, except those in which some bytes are not ours."""
         for first in range(start - start % HUGE_PAGE, stop, HUGE_PAGE):
             if self.wanted(file, first, first + HUGE_PAGE):
-                handle.huge.fetch(first)
+                handle.huge().fetch(first)
 
     def _read_direct(self, handle: _Handle, offset: int, out: Array, in_place: bool) -> bool:
         """Read past the page cache. False if that cannot be done."""
@@ -152,6 +171,24 @@ class Reader:
             return False
         finally:
             self._storage.stop(len(out))
+
+
+def read_once(file: File, offset: int, out: Array) -> None:
+    """A lone, short read, which would be over before a `Reader` was set up."""
+    try:
+        descriptor = os.open(file.path, os.O_RDONLY)
+        try:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+            _read_buffered(descriptor, file, offset, out)
+            file.check_unchanged(os.fstat(descriptor))
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise _unreadable(file, offset, error) from error
+
+
+def _unreadable(file: File, offset: int, error: OSError) -> LoaderError:
+    return LoaderError(f"cannot read {file.path} at byte {offset}: {error.strerror or error}")
 
 
 def _read_in_place(descriptor: int, offset: int, out: Array) -> bool:
@@ -197,9 +234,9 @@ def even_step(size: int, most: int) -> int:
     return min(most, step + -step % PAGE)
 
 
-def _read_buffered(handle: _Handle, file: File, offset: int, out: Array) -> None:
-    done = os.preadv(handle.buffered, [out.data], offset)
+def _read_buffered(descriptor: int, file: File, offset: int, out: Array) -> None:
+    done = os.preadv(descriptor, [out.data], offset)
     while done < len(out):
-        if not (count := os.preadv(handle.buffered, [out[done:].data], offset + done)):
+        if not (count := os.preadv(descriptor, [out[done:].data], offset + done)):
             raise LoaderError(f"{file.path} was cut short while loading: it ends before byte {offset + len(out)}")
         done += count

@@ -19,7 +19,8 @@ from fd_loader.tensor.lazy import LazyTensor, View
 from fd_loader.tensor.pieces import PIECE, Piece, pieces
 from fd_loader.tensor.sources import Computation, Output
 
-_SMALL = 64 << 10  # views below this share a request with their neighbours in the file
+_SMALL = 512 << 10  # views below this share a request with their neighbours in the file
+_BRIEF = 128 << 10  # a shorter copy keeps the GIL, which would take longer to change hands
 _NEAR = 256  # bytes between neighbours; a pickle puts about this much between its arrays
 _KEPT = 96 * MiB
 
@@ -78,10 +79,8 @@ class Filler:
                     copy(view.over(source), out)
             elif (extent := view.extent) < _SMALL:
                 small[source].append((view.offset, view.offset + extent, piece))
-            elif view.is_verbatim and out.flags.c_contiguous:
-                self.reader.read(source, view.offset, raw(out))
             else:
-                self._read_staged(source, view.offset, view.offset + extent, [piece])
+                self._read(source, view.offset, view.offset + extent, [piece])
         for file, group in small.items():
             self._read_small(file, group)
 
@@ -91,17 +90,27 @@ class Filler:
         neighbours: list[Piece] = []
         for offset, end, piece in spans:
             if offset > stop + _NEAR or end > start + PIECE:
-                self._read_staged(file, start, stop, neighbours)
+                self._read(file, start, stop, neighbours)
                 start, neighbours = offset, []
             neighbours.append(piece)
             stop = end if end > stop else stop
-        self._read_staged(file, start, stop, neighbours)
+        self._read(file, start, stop, neighbours)
 
-    def _read_staged(self, file: File, start: int, stop: int, work: list[Piece]) -> None:
+    def _read(self, file: File, start: int, stop: int, work: list[Piece]) -> None:
+        """One request, straight into the destinations if they can take it as it lies."""
+        if plain := _end_to_end(start, work):
+            if len(work) == 1:
+                self.reader.read(file, start, raw(work[0][1]))
+                return
+            if self.reader.scatter(file, start, stop, [out for _, out in work]):
+                return
         with self._staging.lend(stop - start) as staging:
             self.reader.read(file, start, staging)
             for view, out in work:
-                copy(view.over(staging, start), out)
+                if plain and out.nbytes < _BRIEF:
+                    raw(out).data[:] = staging.data[view.offset - start :][: out.nbytes]
+                else:
+                    copy(view.over(staging, start), out)
 
     def _compute(self, source: Output, view: View, out: Array) -> None:
         """Run a computation unless its result is kept from a run for another of its outputs, or another window."""
@@ -139,6 +148,14 @@ class Filler:
                 self._kept_bytes -= self._kept.pop(next(iter(self._kept))).nbytes
             self._kept[key] = result
             self._kept_bytes += result.nbytes
+
+
+def _end_to_end(offset: int, work: list[Piece]) -> bool:
+    for view, out in work:
+        if view.offset != offset or not (view.is_verbatim and out.flags.c_contiguous):
+            return False
+        offset += out.nbytes
+    return True
 
 
 def _size(computation: Computation, index: int) -> int:

@@ -16,7 +16,7 @@ class Footprint:
     """The runs of files that some tensors are read from. Few loads ask, so they are found on the first question."""
 
     def __init__(self, tensors: Iterable[LazyTensor]) -> None:
-        self._tensors = tensors
+        self._tensors = list(tensors)  # a generator would keep alive all that it draws from
         self._lock = threading.Lock()
         self._edges: dict[File, list[int]] | None = None
 

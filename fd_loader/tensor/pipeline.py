@@ -13,10 +13,12 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from fd_loader.errors import LoaderError
-from fd_loader.io.memory import Array, MiB
+from fd_loader.io.files import File
+from fd_loader.io.memory import Allocator, Array, MiB, raw
+from fd_loader.io.reader import read_once
 from fd_loader.tensor.crew import Crew
 from fd_loader.tensor.filler import Filler
-from fd_loader.tensor.lazy import LazyTensor
+from fd_loader.tensor.lazy import LazyTensor, View
 from fd_loader.tensor.pieces import PIECE, Piece, pieces
 from fd_loader.tensor.sources import Output
 
@@ -26,7 +28,8 @@ THREADS = 16
 MEMORY_LIMIT = 256 * MiB
 _SCRATCH_LIMIT = 128 * MiB
 
-_COARSE = 256 << 10  # bytes in a piece; a smaller one is moved in less time than the GIL takes to change hands
+_COARSE = 32 << 10  # bytes in a piece; a smaller one is moved in less time than the GIL takes to change hands
+_ALONE = MiB  # one thread fills a smaller tensor sooner than two
 _MOST_TENSORS = 512  # in one batch, so that a stream of tiny tensors starts at once
 
 K = TypeVar("K")
@@ -252,11 +255,19 @@ def positive(name: str, value: int | None, default: int) -> int:
     return value
 
 
+def read_one(tensor: LazyTensor) -> Array:
+    if tensor.nbytes >= _ALONE:
+        return read([tensor])[0]
+    if isinstance(tensor, View) and isinstance(tensor.source, File) and tensor.is_verbatim and tensor.nbytes:
+        read_once(tensor.source, tensor.offset, raw(out := Allocator().empty(tensor.shape, tensor.dtype)))
+        return out
+    with Filler() as filler:
+        return filler.fetch(tensor)
+
+
 def read(tensors: Sequence[LazyTensor]) -> list[Array]:
     """The tensors as new arrays."""
     with Filler() as filler:
-        if len(tensors) == 1 and tensors[0].nbytes < _COARSE:
-            return [filler.fetch(tensors[0])]
         arrays = [filler.empty_like(tensor) for tensor in tensors]
         Pipeline(zip(arrays, tensors, strict=True), filler, allocate=lambda batch: batch.keys).run()
     return arrays

@@ -19,6 +19,7 @@ _CHECKPOINTS = {
     "10 MB in 40 tensors": [{f"layers.{n}.weight": (512, 256) for n in range(40)}],
     "One tensor of 1 GB": [{"weight": (1 << 16, 1 << 13)}],
     "100,000 tensors of 512 bytes": [{f"layers.{n // 100}.part.{n % 100}.weight": (16, 16) for n in range(100_000)}],
+    "1 GB in 10,000 tensors": [{f"layers.{n // 100}.part.{n % 100}.weight": (192, 256) for n in range(10_000)}],
     "1 GB, each layer scattered over 30 shards": [dict(list(_LAYERS.items())[n::30]) for n in range(30)],
 }
 
