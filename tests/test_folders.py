@@ -181,6 +181,33 @@ def test_a_failed_download_is_recognized(tmp_path, name, damage, message):
     assert_refused(tmp_path, f"{name} {message}")
 
 
+@pytest.mark.parametrize("order", [list, reversed])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"dtype": "U3"}, "at b: dtype U3 is not supported"),
+        ({"dtype": []}, "at b: an entry needs"),
+        ({"shape": [1.0]}, "at b: .1.0. is not a shape"),
+        ({"shape": [True]}, "at b: .True. is not a shape"),
+        ({"shape": [2]}, "at b: its bytes are at .1, 2., and should be at .1, 3."),
+        ({"data_offsets": [True, 2]}, "at b: its bytes are at .True, 2."),
+        ({"data_offsets": [1, 2.0]}, "at b: its bytes are at .1, 2.0."),
+        ({"data_offsets": None}, "damaged header: an entry needs"),
+    ],
+)
+def test_a_damaged_entry_is_named(tmp_path, order, change, message):
+    header = {name: {"dtype": "U8", "shape": [1], "data_offsets": [n, n + 1]} for n, name in enumerate("abcd")}
+    header["b"] |= change
+    (tmp_path / "model.safetensors").write_bytes(framed(dict(order(header.items())), b"abcd"))
+    assert_refused(tmp_path, message)
+
+
+def test_sizes_that_add_up_to_more_than_64_bits(tmp_path):
+    header = {name: {"dtype": "U8", "shape": [1 << 61], "data_offsets": [0, 1 << 61]} for name in "abcdefghi"}
+    (tmp_path / "model.safetensors").write_bytes(framed(header))
+    assert_refused(tmp_path, "at b: its bytes are at")
+
+
 def test_paths_that_hold_no_checkpoint(tmp_path):
     assert_refused(tmp_path / "absent", "does not exist")
     assert_refused(tmp_path, "holds no weights")

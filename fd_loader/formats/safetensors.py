@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise, repeat
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,11 @@ from fd_loader.tensor.lazy import LazyTensor, View
 from fd_loader.tensor.sources import Shape
 
 MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+_MOST_BYTES = 1 << 63  # of a file, and well within the integers that orjson writes
+_INCOMPLETE = "an entry needs a dtype, a shape and two data_offsets"
+
+_Kind = tuple[Shape, DType, int]
+"""A shape, a type, and the bytes that they come to."""
 
 _TYPES: dict[str, DType] = {
     "BOOL": np.dtype(bool),
@@ -80,39 +88,46 @@ def _bad_length(length: int, size: int) -> str:
 
 
 def _views(file: File, header: dict[str, Any], base: int) -> dict[str, View]:
-    """This loop sees every tensor of every rank, so each distinct dtype and shape is checked only once."""
-    kinds: dict[tuple[str, bytes], tuple[Shape, DType, int]] = {}
-    views = {}
-    end = 0
-    name = None
+    """This sees every tensor of every rank, so it works on whole columns. Numbers go as text: 1 == 1.0 == True."""
+    kinds: list[_Kind] = []
     try:
-        for name, entry in _by_offset(header):
-            key = (entry["dtype"], orjson.dumps(entry["shape"]))  # as text, since 1 == 1.0 == True
-            shape, dtype, size = kinds.get(key) or kinds.setdefault(key, _kind(entry))
-            offsets = entry["data_offsets"]
-            if offsets != [end, end + size] or not (type(offsets[0]) is type(offsets[1]) is int):
-                raise ValueError(f"its bytes are at {offsets!r:.80}, and should be at {[end, end + size]}")
-            views[name] = View(file, base + end, shape, dtype)
-            end += size
+        spans = list(_column(header, "data_offsets"))
+        if spans != (in_turn := sorted(spans)):
+            header, spans = dict(sorted(header.items(), key=lambda item: item[1]["data_offsets"])), in_turn
+        stated = orjson.dumps(spans)
+    except (KeyError, TypeError, RecursionError):
+        raise LoaderError(f"{file.path} has a damaged header: {_INCOMPLETE}") from None
+    try:
+        kinds += map(_kind, _column(header, "dtype"), map(orjson.dumps, _column(header, "shape")))
     except (KeyError, TypeError, ValueError) as error:
-        cause = error if isinstance(error, ValueError) else "an entry needs a dtype, a shape and two data_offsets"
-        raise LoaderError(f"{file.path} has a damaged header{f' at {name}' if name else ''}: {cause}") from None
-    if file.size < base + end:
-        raise LoaderError(f"{file.path} is truncated: it has {file.size} of {base + end} bytes; download it again")
-    if file.size > base + end:
-        raise LoaderError(f"{file.path} has {file.size - base - end} bytes after its last tensor; download it again")
-    return views
+        raise _damaged(file, header, len(kinds), error if isinstance(error, ValueError) else _INCOMPLETE) from None
+    shapes, dtypes, sizes = zip(*kinds, strict=True) if kinds else ((), (), ())
+    due = list(pairwise(accumulate(sizes, initial=0)))
+    size = base + sum(sizes)
+    if size >= _MOST_BYTES or stated != orjson.dumps(due):
+        for index, (span, own) in enumerate(zip(spans, map(list, due), strict=True)):
+            if repr(span) != repr(own):
+                raise _damaged(file, header, index, f"its bytes are at {span!r:.80}, and should be at {own}")
+    if file.size < size:
+        raise LoaderError(f"{file.path} is truncated: it has {file.size} of {size} bytes; download it again")
+    if file.size > size:
+        raise LoaderError(f"{file.path} has {file.size - size} bytes after its last tensor; download it again")
+    return dict(zip(header, map(View, repeat(file), accumulate(sizes, initial=base), shapes, dtypes), strict=True))
 
 
-def _by_offset(header: dict[str, Any]) -> list[tuple[str, Any]]:
-    return sorted(header.items(), key=lambda item: item[1]["data_offsets"])
+def _column(header: dict[str, Any], key: str) -> Iterable[Any]:
+    return map(itemgetter(key), header.values())
 
 
-def _kind(entry: dict[str, Any]) -> tuple[Shape, DType, int]:
-    if entry["dtype"] not in _TYPES:
-        raise ValueError(f"dtype {entry['dtype']} is not supported")
-    dtype = _TYPES[entry["dtype"]]
-    shape = checked_shape(entry["shape"], dtype)
+def _damaged(file: File, header: dict[str, Any], index: int, cause: object) -> LoaderError:
+    return LoaderError(f"{file.path} has a damaged header at {list(header)[index]}: {cause}")
+
+
+@lru_cache(maxsize=1024)
+def _kind(name: str, shape_text: bytes) -> _Kind:
+    if name not in _TYPES:
+        raise ValueError(f"dtype {name} is not supported")
+    shape = checked_shape(orjson.loads(shape_text), dtype := _TYPES[name])
     return shape, dtype, math.prod(shape) * dtype.itemsize
 
 
