@@ -1,5 +1,6 @@
 """What a load from slow storage leaves in the page cache: all of its own bytes, and none of its neighbours'."""
 
+import errno
 import os
 
 import numpy as np
@@ -7,7 +8,8 @@ import pytest
 from checkpoints import assert_same, loaded, streamed, values, write
 
 import fd_loader as fd
-from fd_loader.io.huge_cache import HUGE_PAGE, HugeCache
+from fd_loader.io import huge_cache, reader
+from fd_loader.io.huge_cache import HUGE_PAGE, cache_huge_page
 from fd_loader.io.libc import PAGE, Mapping
 from fd_loader.io.speedometer import Speedometer
 from fd_loader.tensor.footprint import Footprint
@@ -34,9 +36,9 @@ def cold(tmp_path, monkeypatch):
         os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     if cached_pages(path):
         pytest.skip("this file system keeps its files in memory")
-    fetched, fetch = [], HugeCache.fetch
+    fetched = []
     monkeypatch.setattr(Speedometer, "fast", False)
-    monkeypatch.setattr(HugeCache, "fetch", lambda self, offset: (fetched.append(offset), fetch(self, offset)))
+    monkeypatch.setattr(reader, "cache_huge_page", lambda *given: (fetched.append(given[-1]), cache_huge_page(*given)))
     return checkpoint, path, fetched
 
 
@@ -57,10 +59,17 @@ def test_huge_pages_stay_within_the_wanted_bytes(cold, load):
 
 def test_a_file_cut_short_under_a_huge_page_is_an_error(cold, monkeypatch):
     checkpoint, path, _ = cold
-    fetch = HugeCache.fetch
-    monkeypatch.setattr(HugeCache, "fetch", lambda self, offset: (os.truncate(path, PAGE), fetch(self, offset)))
+    monkeypatch.setattr(reader, "cache_huge_page", lambda *given: (os.truncate(path, PAGE), cache_huge_page(*given)))
     with pytest.raises(fd.LoaderError, match="cut short"):
         loaded(checkpoint)
+
+
+def test_a_load_does_without_huge_pages_when_descriptors_are_short(cold, monkeypatch):
+    def exhausted(device):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    monkeypatch.setattr(huge_cache, "_read_ahead", exhausted)
+    assert_same(loaded(cold[0]), TENSORS)
 
 
 def test_a_footprint_is_the_union_of_its_tensors(tmp_path):

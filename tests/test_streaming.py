@@ -176,7 +176,7 @@ def test_one_tensor_of_a_changed_file_is_refused(tmp_path, change):
     tensor = fd.open_checkpoint(write(tmp_path, TENSORS))[NAMES[-1]]
     assert np.array_equal(tensor.numpy(), TENSORS[NAMES[-1]])
     change(tmp_path / "model.safetensors")
-    with pytest.raises(fd.LoaderError, match="model.safetensors"):
+    with pytest.raises(fd.LoaderError, match="model.safetensors.*(changed or replaced|No such file)"):
         tensor.numpy()
 
 

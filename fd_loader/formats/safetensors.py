@@ -88,7 +88,10 @@ def _bad_length(length: int, size: int) -> str:
 
 
 def _views(file: File, header: dict[str, Any], base: int) -> dict[str, View]:
-    """This sees every tensor of every rank, so it works on whole columns. Numbers go as text: 1 == 1.0 == True."""
+    """This sees every tensor of every rank, so it works on whole columns.
+
+    Numbers are compared as text, because to Python 1 == 1.0 == True.
+    """
     kinds: list[_Kind] = []
     try:
         spans = list(_column(header, "data_offsets"))
@@ -99,7 +102,7 @@ def _views(file: File, header: dict[str, Any], base: int) -> dict[str, View]:
         raise LoaderError(f"{file.path} has a damaged header: {_INCOMPLETE}") from None
     try:
         kinds += map(_kind, _column(header, "dtype"), map(orjson.dumps, _column(header, "shape")))
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError) as error:  # `kinds` has kept those before the faulty one
         raise _damaged(file, header, len(kinds), error if isinstance(error, ValueError) else _INCOMPLETE) from None
     shapes, dtypes, sizes = zip(*kinds, strict=True) if kinds else ((), (), ())
     due = list(pairwise(accumulate(sizes, initial=0)))

@@ -1,15 +1,16 @@
 """Filling the page cache a huge page at a time.
 
 Reads without read-ahead cache small pages, on which the cores spend longer than a fast disk does. A fault in a mapping
-caches a huge one, where the file system can. But the kernel marks that page, and reads ahead, perhaps into other ranks'
-bytes, when a read meets the mark. It only drops the mark if the read is short, comes through another open file, and
-finds the device's whole read-ahead window cached.
+caches a huge one, where the file system can. But the kernel flags it `PG_readahead`, and a read that meets the flag
+reads ahead, perhaps into other ranks' bytes. The flag is dropped without that only if the read is short, comes through
+another open file, and finds the device's whole read-ahead window cached.
 """
 
 from __future__ import annotations
 
 import mmap
 import os
+from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 
@@ -19,32 +20,18 @@ HUGE_PAGE = 2 << 20
 _MADV_POPULATE_READ = 22
 
 
-class HugeCache:
-    """For one open file. It never reports a failure: the read that follows does the work, or names the cause."""
+def cache_huge_page(device: int, first: int, second: int, offset: int) -> None:
+    """Cache the huge page at `offset` of a file that is open twice, the `second` time for buffered reads.
 
-    def __init__(self, descriptor: int, size: int) -> None:
-        self._descriptor = descriptor
-        self._mapping: Mapping | None = None
-        if _read_ahead(os.fstat(descriptor).st_dev) < HUGE_PAGE:
-            try:
-                with open(f"/proc/self/fd/{descriptor}", "rb", buffering=0) as reopened:
-                    self._mapping = Mapping(reopened.fileno(), size)
-            except OSError:  # descriptors are short
-                return
-            # Without the second advice, a fault would read the next huge page too.
-            if not (self._mapping.advise(mmap.MADV_HUGEPAGE) and self._mapping.advise(mmap.MADV_RANDOM)):
-                self.close()
-
-    def fetch(self, offset: int) -> None:
-        """Cache the huge page that starts at `offset`."""
-        if self._mapping and self._mapping.advise(_MADV_POPULATE_READ, offset, PAGE):
-            self._mapping.advise(mmap.MADV_DONTNEED, offset, HUGE_PAGE)  # or it counts as our memory
-            os.pread(self._descriptor, 1, offset)  # drops the mark
-
-    def close(self) -> None:
-        if self._mapping:
-            self._mapping.close()
-            self._mapping = None
+    Failure is silent: the read that follows does the work, or names the cause.
+    """
+    with suppress(OSError):
+        if _read_ahead(device) < HUGE_PAGE:
+            with closing(Mapping(first, HUGE_PAGE, offset)) as page:
+                # Without the second advice, the fault would read the next huge page too.
+                ready = page.advise(mmap.MADV_HUGEPAGE, HUGE_PAGE) and page.advise(mmap.MADV_RANDOM, HUGE_PAGE)
+                if ready and page.advise(_MADV_POPULATE_READ, PAGE):
+                    os.pread(second, 1, offset)  # drops the flag
 
 
 @cache

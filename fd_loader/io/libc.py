@@ -25,9 +25,9 @@ _slow.fallocate.argtypes = [c_int, c_int, c_int64, c_int64]
 class Mapping:
     """A file's pages, to ask and advise the kernel about. They are never read, so they cannot raise a signal."""
 
-    def __init__(self, descriptor: int, size: int) -> None:
+    def __init__(self, descriptor: int, size: int, offset: int = 0) -> None:
         self._size = size
-        self._address = _quick.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        self._address = _quick.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, offset)
 
     def holds(self, offset: int) -> bool:
         """Whether a page is cached. All are if the file cannot be mapped, or belongs to another user."""
@@ -37,9 +37,9 @@ class Mapping:
         failed = _quick.mincore(self._address + offset - offset % PAGE, 1, ctypes.byref(answer))
         return bool(failed or answer.value & 1)
 
-    def advise(self, advice: int, offset: int = 0, size: int | None = None) -> bool:
-        """Whether the kernel took it."""
-        return self._address != -1 and not _slow.madvise(self._address + offset, size or self._size, advice)
+    def advise(self, advice: int, size: int) -> bool:
+        """Whether the kernel took this advice for the first `size` bytes."""
+        return self._address != -1 and not _slow.madvise(self._address, size, advice)
 
     def close(self) -> None:
         if self._address != -1:

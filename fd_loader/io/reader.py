@@ -11,14 +11,14 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
 from fd_loader.errors import LoaderError
 from fd_loader.io.files import File, most_open
-from fd_loader.io.huge_cache import HUGE_PAGE, HugeCache
+from fd_loader.io.huge_cache import HUGE_PAGE, cache_huge_page
 from fd_loader.io.libc import PAGE, Mapping
 from fd_loader.io.memory import Allocator, Array, Buffers, address, in_huge_pages
 from fd_loader.io.speedometer import Speedometer
@@ -50,15 +50,7 @@ class _Handle:
             else:
                 resources.callback(os.close, self.direct)
                 file.check_unchanged(os.fstat(self.direct))
-            self._resources = resources.pop_all()
-        self.close = weakref.finalize(self, self._resources.close)
-        self._size = file.size
-        self._huge: HugeCache | None = None
-
-    def huge(self) -> HugeCache:
-        """Opened on first need. If two threads race, both of theirs work and are closed."""
-        self._huge = self._huge or self._resources.enter_context(closing(HugeCache(self.buffered, self._size)))
-        return self._huge
+            self.close = weakref.finalize(self, resources.pop_all().close)
 
 
 class Reader:
@@ -95,7 +87,10 @@ class Reader:
             self._observer(file, offset, out)
 
     def scatter(self, file: File, start: int, stop: int, outs: list[Any]) -> bool:
-        """Fill contiguous arrays, in turn, with one request. False if the range has to be `read` in one piece."""
+        """Fill contiguous arrays, in turn, with one request.
+
+        False if that fell short, or if the range has to be `read` in one piece: for direct I/O, or for an observer.
+        """
         if self._observer or len(outs) > _MOST_BUFFERS:
             return False
         try:
@@ -150,9 +145,9 @@ class Reader:
 
     def _cache_huge(self, handle: _Handle, file: File, start: int, stop: int) -> None:
         """Cache the huge pages that a range touches, except those in which some bytes are not ours."""
-        for first in range(start - start % HUGE_PAGE, stop, HUGE_PAGE):
-            if self.wanted(file, first, first + HUGE_PAGE):
-                handle.huge().fetch(first)
+        for page in range(start - start % HUGE_PAGE, stop, HUGE_PAGE):
+            if (direct := handle.direct) is not None and self.wanted(file, page, page + HUGE_PAGE):
+                cache_huge_page(file.stat.st_dev, direct, handle.buffered, page)
 
     def _read_direct(self, handle: _Handle, offset: int, out: Array, in_place: bool) -> bool:
         """Read past the page cache. False if that cannot be done."""
@@ -179,6 +174,7 @@ def read_once(file: File, offset: int, out: Array) -> None:
         descriptor = os.open(file.path, os.O_RDONLY)
         try:
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+            file.check_unchanged(os.fstat(descriptor))
             _read_buffered(descriptor, file, offset, out)
             file.check_unchanged(os.fstat(descriptor))
         finally:

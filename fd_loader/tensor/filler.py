@@ -20,7 +20,7 @@ from fd_loader.tensor.pieces import PIECE, Piece, pieces
 from fd_loader.tensor.sources import Computation, Output
 
 _SMALL = 512 << 10  # views below this share a request with their neighbours in the file
-_BRIEF = 128 << 10  # a shorter copy keeps the GIL, which would take longer to change hands
+_BRIEF = 128 << 10  # a shorter copy keeps the GIL: winning it back from sixteen threads would take longer
 _NEAR = 256  # bytes between neighbours; a pickle puts about this much between its arrays
 _KEPT = 96 * MiB
 

@@ -28,7 +28,7 @@ THREADS = 16
 MEMORY_LIMIT = 256 * MiB
 _SCRATCH_LIMIT = 128 * MiB
 
-_COARSE = 32 << 10  # bytes in a piece; a smaller one is moved in less time than the GIL takes to change hands
+_COARSE = 32 << 10  # bytes in a piece; a smaller one spends longer in Python than in moving
 _ALONE = MiB  # one thread fills a smaller tensor sooner than two
 _MOST_TENSORS = 512  # in one batch, so that a stream of tiny tensors starts at once
 
