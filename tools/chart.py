@@ -13,6 +13,7 @@ HEADLINES = [
     ("Whole model, cold", "fastsafetensors"),
     ("Whole model, cold", "Run:ai"),
     ("One rank of EP 8, cold", "safetensors"),
+    ("One rank of EP 8, cold", "Run:ai"),
     ("One rank of TP 4 as a dict, Paddle format, warm", "PaddleFormers"),
     ("Build a wint8 cache, synced, PyTorch format", "Paddle"),
     ("Cache hit, verified, warm", "paddle.load + copy_"),
