@@ -8,9 +8,9 @@ import numpy as np
 
 from fd_loader.checkpoint.config import Config
 from fd_loader.io.memory import raw
+from fd_loader.tensor.eager import read
 from fd_loader.tensor.lazy import LazyTensor, View
 from fd_loader.tensor.pieces import PIECE
-from fd_loader.tensor.pipeline import read
 
 _HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 

@@ -13,8 +13,8 @@ from fd_loader.errors import LoaderError, listing
 from fd_loader.planning.share import Share
 from fd_loader.runtime import paddle_side
 from fd_loader.sharding.placement import Placement, launched
+from fd_loader.tensor.eager import read
 from fd_loader.tensor.lazy import LazyTensor
-from fd_loader.tensor.pipeline import read
 
 _SAMPLED_TENSORS = 64
 _SAMPLED_VALUES = 1024

@@ -10,8 +10,8 @@ import numpy as np
 from fd_loader.errors import LoaderError, listing
 from fd_loader.sharding.modules import Module, Side
 from fd_loader.sharding.packing import ACTIVATION_SCALES, Axes
+from fd_loader.tensor.eager import read
 from fd_loader.tensor.lazy import LazyTensor, broadcast, concat, from_array, stack, take
-from fd_loader.tensor.pipeline import read
 from fd_loader.tensor.sources import Shape
 
 Cut = dict[str, tuple[int, list[range]]]

@@ -69,9 +69,9 @@ class LazyTensor(ABC):
 
     def numpy(self) -> Array:
         """Read the tensor into a new, writable array."""
-        from fd_loader.tensor.pipeline import read_one  # the pipeline is built on this module
+        from fd_loader.tensor.eager import read  # which is built on this module
 
-        return read_one(self)
+        return read([self])[0]
 
     @abstractmethod
     def astype(self, dtype: DTypeLike) -> LazyTensor:

@@ -8,17 +8,15 @@ from __future__ import annotations
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from fd_loader.errors import LoaderError
-from fd_loader.io.files import File
-from fd_loader.io.memory import Allocator, Array, MiB, raw
-from fd_loader.io.reader import read_once
+from fd_loader.io.memory import Array, MiB
 from fd_loader.tensor.crew import Crew
 from fd_loader.tensor.filler import Filler
-from fd_loader.tensor.lazy import LazyTensor, View
+from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.pieces import PIECE, Piece, pieces
 from fd_loader.tensor.sources import Output
 
@@ -29,7 +27,6 @@ MEMORY_LIMIT = 256 * MiB
 _SCRATCH_LIMIT = 128 * MiB
 
 _COARSE = 32 << 10  # bytes in a piece; a smaller one spends longer in Python than in moving
-_ALONE = MiB  # one thread fills a smaller tensor sooner than two
 _MOST_TENSORS = 512  # in one batch, so that a stream of tiny tensors starts at once
 
 K = TypeVar("K")
@@ -253,21 +250,3 @@ def positive(name: str, value: int | None, default: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise LoaderError(f"{name} must be a positive whole number, not {value!r}")
     return value
-
-
-def read_one(tensor: LazyTensor) -> Array:
-    if tensor.nbytes >= _ALONE:
-        return read([tensor])[0]
-    if isinstance(tensor, View) and isinstance(tensor.source, File) and tensor.is_verbatim and tensor.nbytes:
-        read_once(tensor.source, tensor.offset, raw(out := Allocator().empty(tensor.shape, tensor.dtype)))
-        return out
-    with Filler() as filler:
-        return filler.fetch(tensor)
-
-
-def read(tensors: Sequence[LazyTensor]) -> list[Array]:
-    """The tensors as new arrays."""
-    with Filler() as filler:
-        arrays = [filler.empty_like(tensor) for tensor in tensors]
-        Pipeline(zip(arrays, tensors, strict=True), filler, allocate=lambda batch: batch.keys).run()
-    return arrays
