@@ -11,22 +11,23 @@ REQUEST = 4 << 20
 
 @pytest.fixture
 def direct_share(monkeypatch):
-    """The share of a 100 GB load that is read direct, where request number n takes `seconds(n)`."""
+    """The share of a 100 GB load that is read direct, where request number n takes `seconds(n)`.
+
+    Through the page cache it takes `buffered` seconds longer.
+    """
     clock = SimpleNamespace(now=100.0, used=0.0)
     monkeypatch.setattr(
         speedometer, "time", SimpleNamespace(perf_counter=lambda: clock.now, process_time=lambda: clock.used)
     )
     monkeypatch.setattr(speedometer, "os", SimpleNamespace(sched_getaffinity=lambda _: range(4)))
 
-    def load(seconds, busy_cores=0):
+    def load(seconds, busy_cores=0, buffered=0):
         storage, direct = speedometer.Speedometer(), 0
         for number in range(25_000):
-            if fast := storage.fast:
-                storage.start()
-            clock.now += seconds(number)
-            clock.used += seconds(number) * busy_cores
-            if fast:
-                storage.stop(REQUEST)
+            fast = storage.fast
+            with storage.timing(REQUEST):
+                clock.now += seconds(number) + (0 if fast else buffered)
+                clock.used += seconds(number) * busy_cores
             direct += fast
         return direct / 25_000
 
@@ -45,8 +46,10 @@ def test_so_is_storage_that_allows_bursts(direct_share):
     assert direct_share(lambda number: 0.09 if number % 25 == 24 else REQUEST / 10e9) < 0.01
 
 
-def test_a_stall_is_forgiven(direct_share):
-    assert 0.85 < direct_share(lambda number: 0.5 if number in (10, 9000) else REQUEST / 5e9) < 1
+@pytest.mark.parametrize("buffered", [0, 0.004], ids=["disproved", "lapsed"])
+def test_a_stall_is_forgiven(direct_share, buffered):
+    share = direct_share(lambda number: 0.5 if number in (10, 9000) else REQUEST / 5e9, buffered=buffered)
+    assert (0.98 if buffered else 0.99) < share < 1
 
 
 def test_waiting_for_a_core_is_not_held_against_the_disk(direct_share):

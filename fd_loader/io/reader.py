@@ -75,12 +75,14 @@ class Reader:
         size = len(out)
         try:
             handle = self._recent.get(file) or self._open(file)
-            cold = self._is_cold(handle, offset, size)
-            done = self._read_cold(handle, offset, out) if cold else 0
-            if done < size:
-                if cold or not self._storage.fast:
+            if not self._is_cold(handle, offset, size):
+                if not self._storage.fast:
+                    self._cache_huge(handle, file, offset, offset + size)
+                _read_buffered(handle.buffered, file, offset, out)
+            elif (done := self._read_cold(handle, offset, out)) < size:
+                with self._storage.timing(size - done):
                     self._cache_huge(handle, file, offset + done, offset + size)
-                _read_buffered(handle.buffered, file, offset + done, out[done:] if done else out)
+                    _read_buffered(handle.buffered, file, offset + done, out[done:])
         except OSError as error:
             raise _unreadable(file, offset, error) from error
         if self._observer:
@@ -153,19 +155,17 @@ class Reader:
         """Read past the page cache. False if that cannot be done."""
         if (descriptor := handle.direct) is None:
             return False
-        self._storage.start()
         try:
-            if in_place:
-                return _read_in_place(descriptor, offset, out)
-            with self._bounce.lend(_BOUNCE) as buffer:
-                return _read_through(buffer, descriptor, offset, out)
+            with self._storage.timing(len(out)):
+                if in_place:
+                    return _read_in_place(descriptor, offset, out)
+                with self._bounce.lend(_BOUNCE) as buffer:
+                    return _read_through(buffer, descriptor, offset, out)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.EFAULT):  # blocks larger than a page; device-mapped memory
                 raise
             handle.direct = None
             return False
-        finally:
-            self._storage.stop(len(out))
 
 
 def read_once(file: File, offset: int, out: Array) -> None:
