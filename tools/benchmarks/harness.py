@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import mmap
 import os
 import random
 import re
@@ -15,9 +14,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from benchmarks.free_memory import appetite, ready_memory
+
 OURS = "fd_loader"
 Contender = Callable[[], object]
-_WORKING_MEMORY = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -48,35 +48,28 @@ def race(
     contenders: Mapping[str, Contender],
     targets: Mapping[str, float] | None = None,
     before: Callable[[], object] = lambda: None,
-    allocates: int = 0,
 ) -> Result:
-    """`before` runs untimed ahead of every run. A first round is discarded: it pays for imports and compilation.
+    """`before` runs untimed ahead of every run.
 
-    `allocates` is the new memory that a run takes, for its result or in the page cache.
+    A first round is not timed. It pays for imports and compilation, and shows how much new memory each takes.
     """
+    takes = {}
+    for name, contender in contenders.items():
+        gc.collect()
+        before()
+        takes[name] = appetite(contender)
     times: dict[str, list[float]] = {name: [] for name in contenders}
     shuffling = random.Random(0)  # so that none always inherits the same rival's aftermath
-    for _ in range(workspace.repeats + 1):
+    for _ in range(workspace.repeats):
         for name in shuffling.sample(list(contenders), len(contenders)):
             gc.collect()
             before()
-            _reclaim(allocates + _WORKING_MEMORY)
-            began = time.perf_counter()
-            result = contenders[name]()
-            times[name].append(time.perf_counter() - began)
+            with ready_memory(takes[name], max(takes.values())):
+                began = time.perf_counter()
+                result = contenders[name]()
+                times[name].append(time.perf_counter() - began)
             del result
-    return Result(job, nbytes, {name: statistics.median(runs[1:]) for name, runs in times.items()}, dict(targets or {}))
-
-
-def _reclaim(size: int) -> None:
-    """Touch and free memory. A hypervisor takes what lies free for seconds, and returns it at a twentieth of the speed.
-
-    Without this, a contender's time depends on how long the one before it ran.
-    """
-    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
-        memory.madvise(mmap.MADV_HUGEPAGE)
-        for offset in range(0, size, mmap.PAGESIZE * 512):
-            memory[offset] = 1
+    return Result(job, nbytes, {name: statistics.median(runs) for name, runs in times.items()}, dict(targets or {}))
 
 
 def evict(files: Iterable[Path]) -> None:

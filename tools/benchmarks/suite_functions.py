@@ -30,9 +30,7 @@ def results(workspace: Workspace) -> Iterator[Result]:
 
         for job, (ours, theirs) in _jobs(folder, files, output).items():
             contenders = {OURS: ours, "safetensors": theirs}
-            yield race(
-                workspace, f"{job}, {label}, warm", 0, contenders, {"safetensors": 1}, reset, models.size(folder)
-            )
+            yield race(workspace, f"{job}, {label}, warm", 0, contenders, {"safetensors": 1}, reset)
     shutil.rmtree(output, ignore_errors=True)
 
 

@@ -38,7 +38,6 @@ def results(workspace: Workspace) -> Iterator[Result]:
             contenders,
             {"PaddleFormers": 3},
             partial(warm, models.shard_files(folder)),
-            size,
         )
 
 

@@ -57,7 +57,7 @@ def one_rank(
         LIMIT: peers.raw_reads(tensors, cold),
         **rivals,
     }
-    return race(workspace, job, size, contenders, {LIMIT: 0.9, **dict.fromkeys(rivals, 1)}, before, size * cold)
+    return race(workspace, job, size, contenders, {LIMIT: 0.9, **dict.fromkeys(rivals, 1)}, before)
 
 
 def _rank(folder: Path, placement: fd.Placement, pipe: Any) -> None:
@@ -110,4 +110,4 @@ def _together(workspace: Workspace, folder: Path, throttle: Path | None) -> Iter
             contenders = {loader: partial(_start, pipes, loader, times) for loader in (OURS, "safetensors")}
             before = partial(evict, models.shard_files(folder))
             job += ", slow storage" * bool(throttle)
-            yield race(workspace, job, 0, contenders, {"safetensors": 1}, before, models.size(folder))
+            yield race(workspace, job, 0, contenders, {"safetensors": 1}, before)

@@ -45,7 +45,7 @@ def results(workspace: Workspace) -> Iterator[Result]:
             if form == "Paddle":
                 yield race(workspace, f"{job}, warm", 0, contenders, {STOCK: 1}, partial(warm, files))
             contenders["FastDeploy's layers alone"] = partial(_from_memory, contenders[OURS], [])
-            yield race(workspace, f"{job}, cold", 0, contenders, {STOCK: 2}, partial(evict, files), models.size(folder))
+            yield race(workspace, f"{job}, cold", 0, contenders, {STOCK: 2}, partial(evict, files))
     yield from _hits(workspace, folder, cpu_host, loaders)
     yield from _module(workspace, folder, cpu_host)
 
@@ -113,7 +113,7 @@ def _hits(workspace: Workspace, folder: Path, cpu_host: Any, loaders: dict[str, 
         contenders = {name: partial(load, config) for name, load in loaders.items()}
         for state, before in (("cold", evict), ("warm", warm)):
             job = f"load_model, cache hit, {state}"
-            yield race(workspace, job, 0, contenders, {STOCK: 5}, partial(before, files), models.size(folder))
+            yield race(workspace, job, 0, contenders, {STOCK: 5}, partial(before, files))
     shutil.rmtree(folder / ".cache")
 
 
@@ -151,4 +151,4 @@ def _module(workspace: Workspace, folder: Path, cpu_host: Any) -> Iterator[Resul
     for name, call in calls.items():
         contenders = {OURS: partial(call, ours), STOCK: partial(call, theirs)}
         for state, before in (("cold", evict), ("warm", warm)):
-            yield race(workspace, f"`{name}`, {state}", 0, contenders, {STOCK: 1}, partial(before, files), 1 << 29)
+            yield race(workspace, f"`{name}`, {state}", 0, contenders, {STOCK: 1}, partial(before, files))

@@ -37,16 +37,14 @@ def results(workspace: Workspace) -> Iterator[Result]:
     contenders = {OURS: partial(_ours, pickle), "paddle.load": partial(paddle.load, str(pickle))}
     for state, before in (("warm", warm), ("cold", evict)):
         job = f".pdparams of 400 MB, {state}"
-        yield race(workspace, job, 0, contenders, {"paddle.load": 1}, partial(before, [pickle]), pickle.stat().st_size)
+        yield race(workspace, job, 0, contenders, {"paddle.load": 1}, partial(before, [pickle]))
 
 
 def _warm_and_cold(workspace: Workspace, job: str, folder: Path, ours: Contender, theirs: Any) -> Iterator[Result]:
     files = models.shard_files(folder)
     contenders = {OURS: ours, "safetensors": partial(theirs, files)}
     for state, before in (("warm", warm), ("cold", evict)):
-        yield race(
-            workspace, f"{job}, {state}", 0, contenders, {"safetensors": 1}, partial(before, files), models.size(folder)
-        )
+        yield race(workspace, f"{job}, {state}", 0, contenders, {"safetensors": 1}, partial(before, files))
 
 
 def _ours(path: Path, dtype: str | None = None) -> dict[str, Any]:
