@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import io
 import logging
 import os
@@ -22,6 +24,7 @@ class _Formatter(logging.Formatter):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # collecting what the process is about to give up is a tenth of a short command
     parser = argparse.ArgumentParser(prog="fd-loader", description=fd_loader.__doc__)
     parser.add_argument("--version", action="version", version=fd_loader.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

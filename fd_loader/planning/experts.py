@@ -49,17 +49,16 @@ class Experts:
 
     def owned(self, bank: Bank) -> list[int]:
         """The rank's experts, each once, when none is found to lack a tensor."""
-        if (last := max(bank.members)) >= self._ends[-1]:
+        if (last := bank.members.last) >= self._ends[-1]:
             raise LoaderError(f"{bank.prefix}{last} is beyond the {self._ends[-1]} experts of the config")
         owned = sorted(set(self.slots(bank.layer)))
-        most = max(map(len, bank.members.values()))
-        if short := [number for number in owned if len(bank.members.get(number, ())) < most]:
+        if short := [number for number in owned if number not in bank.members.complete]:
             self._check_complete(bank, short)
         return owned
 
     def others_scales(self, bank: Bank, owned: Collection[int]) -> Iterator[Weight]:
         """Every rank needs all experts' activation scales."""
-        if any(f".{tail}".endswith(_SHARED_ENDINGS) for tail in set().union(*bank.members.values())):
+        if any(f".{tail}".endswith(_SHARED_ENDINGS) for tail in bank.members.tails):
             for number in bank.members.keys() - owned:
                 for weight in self._survey.expert(bank, number, self.group(number)):
                     if scales := {part: weight.parts[part] for part in ACTIVATION_SCALES if part in weight.parts}:
@@ -105,7 +104,7 @@ def _fullest(bank: Bank, numbers: range) -> set[str]:
 
 def _count(banks: Sequence[Bank], stacks: Sequence[Weight], routers: Sequence[Weight]) -> tuple[int]:
     """The number of experts as the tensors show it. A router also counts those whose tensors are missing."""
-    counts = [max(bank.members) + 1 for bank in banks]
+    counts = [bank.members.last + 1 for bank in banks]
     counts += [tensor.shape[0] for weight in stacks for tensor in weight.parts.values() if tensor.ndim > 1]
     for router in routers:
         if router.module and "weight" in router.parts and (width := router.module.size("in")):

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from itertools import accumulate
 
 from fd_loader.checkpoint.config import Config, MissingKeyError
@@ -36,6 +36,24 @@ _JOINED_PARTS = {
 _STACKED_BY_NAME = Module(Kind.WHOLE, role="ffn", routed=True, stacked=True)
 
 
+class Members(dict[int, list[str]]):
+    """For each expert, what follows its number in its tensors' names. Layers that have the same share one of these."""
+
+    def __init__(self, rests: frozenset[str]) -> None:
+        self.strays: list[str] = []
+        """What follows `experts.` in the names that have no expert's number."""
+        for rest in sorted(rests):
+            number, _, tail = rest.partition(".")
+            if tail and number.isdecimal() and len(number) < 10:
+                self.setdefault(int(number), []).append(tail)
+            else:
+                self.strays.append(rest)
+        self.last = max(self, default=0)
+        self.tails = set[str]().union(*self.values())
+        most = max(map(len, self.values()), default=0)
+        self.complete = {number for number, tails in self.items() if len(tails) == most}
+
+
 @dataclass
 class Bank:
     """One layer's experts that have tensors of their own. Most belong to other ranks, so they stay names for now."""
@@ -44,8 +62,7 @@ class Bank:
     """Up to and including `experts.`."""
     key: str
     layer: int | None
-    members: dict[int, list[str]]
-    """For each expert, what follows its number in its tensors' names."""
+    members: Members
 
 
 @dataclass
@@ -101,23 +118,26 @@ class Survey:
         return LoaderError(f"{weight}: no rule says {question} ({reason}); {way_out}")
 
     def _sort(self) -> None:
-        banks: defaultdict[str, list[str]] = defaultdict(list)
+        rests: defaultdict[str, list[str]] = defaultdict(list)
         others = []
         for name in self.tensors:  # the one loop over every rank's tensors: no regular expressions here
             head, _, rest = name.partition(".experts.")
-            if rest and _expert_of(rest):
-                banks[head].append(rest)
+            if rest:
+                rests[head].append(rest)
             else:
                 others.append(name)
+        shared = cache(Members)
+        banks = {f"{head}.experts.": shared(frozenset(own)) for head, own in rests.items()}
+        others += [prefix + rest for prefix, members in banks.items() for rest in members.strays]
 
         # Vision and audio towers number their layers too. The decoder's are those beside its embedding.
         embeddings = [name for name in others if name.endswith("embed_tokens.weight") and not _LAYER.match(name)]
         self.root = embeddings[0].removesuffix("embed_tokens.weight") if embeddings else None
 
-        members = cache(_members)  # most layers have the same
-        for head, rests in banks.items():
-            section, layer, key = self._place(f"{head}.experts.")
-            section.banks.append(Bank(f"{head}.experts.", key, layer, members(tuple(rests))))
+        for prefix, members in banks.items():
+            if members:
+                section, layer, key = self._place(prefix)
+                section.banks.append(Bank(prefix, key, layer, members))
         found: dict[str, Weight] = {}
         for name in others:
             section, layer, rest = self._place(name)
@@ -164,20 +184,6 @@ class Survey:
 
 _Parsed = tuple[str, Module | None, str, str]
 """The key, the module, the part, and the end of the name that spells the part."""
-
-
-@lru_cache(maxsize=1 << 14)
-def _expert_of(rest: str) -> tuple[int, str] | None:
-    """`3.up_proj.weight` as the expert's number and what follows it."""
-    number, _, tail = rest.partition(".")
-    return (int(number), tail) if tail and number.isdecimal() and len(number) < 10 else None
-
-
-def _members(rests: tuple[str, ...]) -> dict[int, list[str]]:
-    members: dict[int, list[str]] = {}
-    for number, tail in filter(None, map(_expert_of, rests)):
-        members.setdefault(number, []).append(tail)
-    return members
 
 
 def _parse(name: str, modules: Modules) -> _Parsed:
