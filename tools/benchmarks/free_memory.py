@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from threading import Event
 
-_MARGIN = 128 << 20
+_MARGIN = 256 << 20
 
 
 def appetite(work: Callable[[], object]) -> int:
@@ -53,4 +53,6 @@ def _touched(size: int) -> mmap.mmap:
 
 
 def _free() -> int:
-    return int(re.findall(r"MemFree: +(\d+)", Path("/proc/meminfo").read_text())[0]) << 10
+    """`MemFree` leaves out the pages on each core's own list, which can come to a gigabyte."""
+    pages = re.findall(r"(?:pages free|count:) +(\d+)", Path("/proc/zoneinfo").read_text())
+    return sum(map(int, pages)) * mmap.PAGESIZE
