@@ -149,6 +149,20 @@ def test_an_absent_expert_is_refused_by_the_rank_that_owns_it(tmp_path, absent):
         fd.plan(tmp_path, ep(2, 1))
 
 
+@pytest.mark.parametrize("spelled", ["03", "\N{ARABIC-INDIC DIGIT THREE}"])
+def test_an_expert_number_in_another_spelling_is_refused(tmp_path, spelled):
+    tensors = {name.replace("experts.3.", f"experts.{spelled}."): array for name, array in model(QWEN_MOE).items()}
+    with pytest.raises(fd.LoaderError, match=f"spells expert 3 as {spelled}"):
+        fd.plan(write(tmp_path, tensors, QWEN_MOE))
+
+
+def test_a_layer_in_two_spellings_is_refused(tmp_path):
+    tensors = model(QWEN_MOE)
+    tensors |= {name.replace("layers.1.", "layers.01."): array for name, array in tensors.items()}
+    with pytest.raises(fd.LoaderError, match=r"both model\.layers\.0?1 and model\.layers\.0?1"):
+        fd.plan(write(tmp_path, tensors, QWEN_MOE), layout="fastdeploy")
+
+
 @pytest.mark.parametrize("build", [model, stacked_model])
 def test_more_experts_than_the_config_states_are_refused(tmp_path, build):
     write(tmp_path, build(QWEN_MOE), QWEN_MOE | {"num_experts": 6})

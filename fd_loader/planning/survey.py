@@ -44,10 +44,12 @@ class Members(dict[int, list[str]]):
         """What follows `experts.` in the names that have no expert's number."""
         for rest in sorted(rests):
             number, _, tail = rest.partition(".")
-            if tail and number.isdecimal() and len(number) < 10:
+            if not (tail and number.isdecimal() and len(number) < 10):
+                self.strays.append(rest)
+            elif number == str(int(number)):
                 self.setdefault(int(number), []).append(tail)
             else:
-                self.strays.append(rest)
+                raise LoaderError(f"a tensor named *.experts.{rest} spells expert {int(number)} as {number}; rename it")
         self.last = max(self, default=0)
         self.tails = set[str]().union(*self.values())
         most = max(map(len, self.values()), default=0)
@@ -92,6 +94,7 @@ class Survey:
             self.no_rules = str(error)
         self.main, self.draft = Section(), Section()
         self._layers = config.layers
+        self._spellings: dict[tuple[str, str, int], str] = {}
         self._in_layer = cache(lambda rest: _parse(rest, self.model.layer))
         self._sort()
 
@@ -153,6 +156,8 @@ class Survey:
         if not found:
             return section, None, name
         prefix, kind, number, rest = found.groups()
+        if (first := self._spellings.setdefault((prefix, kind, int(number)), number)) != number:
+            raise LoaderError(f"the checkpoint has both {prefix}{kind}.{first} and {prefix}{kind}.{number}; remove one")
         if kind == "mtp_block" or section is self.draft:
             return self.draft, int(number), rest
         if self.root not in (None, prefix) and not rest.startswith(KV_SCALE_KEYS):
