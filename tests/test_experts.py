@@ -163,6 +163,15 @@ def test_a_layer_in_two_spellings_is_refused(tmp_path):
         fd.plan(write(tmp_path, tensors, QWEN_MOE), layout="fastdeploy")
 
 
+@pytest.mark.parametrize(
+    ("name", "twin"), [("model.layers.0.mlp.experts.down_proj", "{}.weight"), ("model.norm.weight", "tower.{}")]
+)
+def test_two_tensors_for_one_parameter_are_refused(tmp_path, name, twin):
+    tensors = stacked_model(QWEN_MOE)
+    with pytest.raises(fd.LoaderError, match=r"both .* would fill FastDeploy's (down_proj|norm)"):
+        fd.plan(write(tmp_path, tensors | {twin.format(name): tensors[name]}, QWEN_MOE), layout="fastdeploy")
+
+
 @pytest.mark.parametrize("build", [model, stacked_model])
 def test_more_experts_than_the_config_states_are_refused(tmp_path, build):
     write(tmp_path, build(QWEN_MOE), QWEN_MOE | {"num_experts": 6})

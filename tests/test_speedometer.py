@@ -42,8 +42,9 @@ def test_slow_storage_is_left_in_the_page_cache(direct_share):
     assert direct_share(lambda _: REQUEST / 1e9) < 0.01
 
 
-def test_so_is_storage_that_allows_bursts(direct_share):
-    assert direct_share(lambda number: 0.09 if number % 25 == 24 else REQUEST / 10e9) < 0.01
+@pytest.mark.parametrize(("burst", "most"), [(25, 0.01), (250, 0.1)])
+def test_so_is_storage_that_allows_bursts(direct_share, burst, most):
+    assert direct_share(lambda number: REQUEST / 10e9 if (number + 1) % burst else burst * 0.0036) < most
 
 
 @pytest.mark.parametrize("buffered", [0, 0.004], ids=["disproved", "lapsed"])

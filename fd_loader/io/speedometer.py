@@ -11,7 +11,7 @@ from contextlib import contextmanager
 _FAST = 2.5e9  # bytes a second; about what buffered reads keep up with
 _GRACE = 0.04  # seconds of waiting that are not yet held against the storage
 _FIRST_BAN = 1.0  # seconds
-_PARDON = 0.12  # seconds of credit: more than a throttled disk earns in one burst
+_PARDON = 0.12  # credit that ends a ban, for each of its seconds: so no burst of a throttled disk ends them all
 
 
 class Speedometer:
@@ -51,7 +51,7 @@ class Speedometer:
             credit = self._credit + size / _FAST - waited
             if now < self._banned_until:
                 self._credit = max(_GRACE, credit)
-                if credit >= _PARDON:
+                if credit >= _PARDON * self._ban:
                     self._banned_until, self._credit = now, _GRACE
             elif credit > 0:
                 # Credit is not saved up, so that storage which allows bursts is found out at its first stall.

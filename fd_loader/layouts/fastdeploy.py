@@ -16,6 +16,7 @@ from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError, listing
 from fd_loader.io.collector import collector_paused
 from fd_loader.io.memory import Array
+from fd_loader.planning.kv_scales import is_scale
 from fd_loader.planning.share import Share
 from fd_loader.quantize.lazy import for_machete, machete_group, quantized
 from fd_loader.quantize.recipe import Recipe
@@ -93,7 +94,13 @@ class _Builder:
         for weight in share.weights:
             # Within an expert, or a stack of them, only the projection's own name matters.
             routed = weight.module is not None and weight.module.routed
-            self._pools[weight.layer, weight.expert][weight.key.rpartition(".")[2] if routed else weight.key] = weight
+            pool, key = (
+                self._pools[weight.layer, weight.expert],
+                weight.key.rpartition(".")[2] if routed else weight.key,
+            )
+            if key in pool and not is_scale(weight):  # those of the scales' own file come last, and win
+                raise LoaderError(f"both {pool[key]} and {weight} would fill FastDeploy's {key}; remove one")
+            pool[key] = weight
 
     def build(self) -> dict[str, LazyTensor]:
         root, top = self._quirks.root, self._pools[None, None]

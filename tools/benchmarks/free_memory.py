@@ -1,4 +1,4 @@
-"""Giving every contender the same chance on a virtual machine.
+"""Keeping free memory steady between runs on a virtual machine.
 
 A hypervisor takes back memory that has lain free for seconds. While it does so, the disk stalls; and what it has taken
 returns at a twentieth of the speed. Left alone, a run would pay for whatever the one before it had freed.
