@@ -28,7 +28,7 @@ Observer = Callable[[File, int, Array], None]
 
 _DIRECT_FROM = 128 << 10
 _MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
-_BOUNCE = 1028 << 10  # sixteen in flight stay in the CPU's cache
+_BOUNCE = 1 << 20  # the most that FUSE takes as one request; sixteen in flight stay in the CPU's cache
 
 
 class _Handle:
