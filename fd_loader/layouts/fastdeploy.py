@@ -94,10 +94,8 @@ class _Builder:
         for weight in share.weights:
             # Within an expert, or a stack of them, only the projection's own name matters.
             routed = weight.module is not None and weight.module.routed
-            pool, key = (
-                self._pools[weight.layer, weight.expert],
-                weight.key.rpartition(".")[2] if routed else weight.key,
-            )
+            key = weight.key.rpartition(".")[2] if routed else weight.key
+            pool = self._pools[weight.layer, weight.expert]
             if key in pool and not is_scale(weight):  # those of the scales' own file come last, and win
                 raise LoaderError(f"both {pool[key]} and {weight} would fill FastDeploy's {key}; remove one")
             pool[key] = weight
