@@ -11,7 +11,7 @@ from contextlib import contextmanager
 _FAST = 2.5e9  # bytes a second; about what buffered reads keep up with
 _GRACE = 0.04  # seconds of waiting that are not yet held against the storage
 _FIRST_BAN = 1.0  # seconds
-_PARDON = 0.12  # credit that ends a ban, for each of its seconds: so no burst of a throttled disk ends them all
+_PARDON = 0.12  # the share of a ban that must be earned to end it; bans thus outgrow a throttled disk's bursts
 
 
 class Speedometer:
