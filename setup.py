@@ -9,11 +9,12 @@ setup(
     long_description_content_type="text/markdown",
     packages=find_packages(include=["fd_loader*"]),
     package_data={"fd_loader": ["py.typed"]},
+    # We are imported into FastDeploy's own process, which is Python 3.10 to 3.12 by its docs and 3.10 in its images.
     python_requires=">=3.10",
     # Paddle is an extra only: its CPU and GPU builds both install `paddle`, and a server's must stay.
     install_requires=[
         "filelock>=3.12",
-        "ml_dtypes>=0.5,!=0.7.0",  # that release takes 0.4 s to import, twice as long as all the rest
+        "ml_dtypes>=0.5",
         "numba>=0.60",
         "numpy>=1.26",
         "orjson>=3.9.15",

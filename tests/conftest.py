@@ -42,14 +42,18 @@ def families(tmp_path_factory):
 @pytest.fixture(scope="session")
 def from_hub():
     """Opens a hub id. The test is skipped if the model is not cached and the hub is out of reach."""
-    import httpx
     from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
+
+    def unreachable(cause):
+        # By name, since the hub's client is httpx in one environment and httpx2 in the other.
+        transport = any(kind.__name__ == "TransportError" for kind in type(cause).__mro__)
+        return transport or isinstance(cause, LocalEntryNotFoundError | OfflineModeIsEnabled)
 
     def opened(name):
         try:
             return fd.open_checkpoint(name)
         except fd.LoaderError as error:
-            if isinstance(error.__cause__, LocalEntryNotFoundError | OfflineModeIsEnabled | httpx.TransportError):
+            if unreachable(error.__cause__):
                 pytest.skip(f"the hub cannot be reached for {name}: {error.__cause__}")
             raise
 

@@ -6,6 +6,11 @@ from collections import Counter, deque
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import numpy as np
+from safetensors.numpy import save_file
+
+import fd_loader as fd
+
 
 class LateDriver:
     """A buffer that is reused too early shows as wrong bytes. `faults` maps a call and its number to an error."""
@@ -76,3 +81,15 @@ class LateDriver:
     @property
     def is_clean(self):
         return not self.queue and not +self.held
+
+
+def saved(folder, sizes, seed=0):
+    rng = np.random.default_rng(seed)
+    arrays = {f"t{n}": rng.integers(1, 256, size, np.uint8) for n, size in enumerate(sizes)}
+    save_file(arrays, folder / "model.safetensors")
+    checkpoint = fd.open_checkpoint(folder)
+    return {name: checkpoint[name] for name in arrays}, arrays
+
+
+def differing(found, expected):
+    return [name for name in expected if not np.array_equal(found[name], expected[name])]

@@ -84,13 +84,12 @@ def test_inspect_escapes_what_a_checkpoint_says(tmp_path, run):
     assert "red\\x1b[31m\nloads uncut  model_type" in run("inspect", tmp_path)
 
 
-@pytest.mark.parametrize("framework", ["paddle", "numpy"])
-def test_load(source, run, framework):
-    (rank,) = run("load", source, *EP4, "--ranks", 2, "--framework", framework, "--json")["ranks"]
+def test_load(source, run):
+    (rank,) = run("load", source, *EP4, "--ranks", 2, "--framework", "numpy", "--json")["ranks"]
     size = nbytes(with_experts(TENSORS, [2]))
     assert (rank["rank"], rank["bytes"]) == (2, size)
     assert size <= rank["bytes_read"] <= 1.05 * size
-    assert "GB/s" in run("load", source, "--framework", framework)
+    assert "GB/s" in run("load", source)
 
 
 @pytest.mark.parametrize(("flags", "whole"), [([], []), (["--enable-expert-parallel"], [".experts."])])

@@ -67,18 +67,6 @@ def test_plain_types(tmp_path):
     assert all((array == values).all() for array in loaded.values())
 
 
-def test_paddle_gets_blocks_as_bytes(tmp_path):
-    import paddle
-
-    data, packed = one_tensor(tmp_path, Type.Q8_0, 6, 4)
-    tensors, expected = {"w": packed.narrow(1, 1, 3)}, data[:, 34:102]
-    np.testing.assert_array_equal(fd.load(tensors)["w"].numpy(), expected)
-    np.testing.assert_array_equal(dict(fd.stream(tensors))["w"].numpy(), expected)
-    for target in (paddle.zeros([6, 68], "uint8"), np.zeros((6, 68), np.uint8), np.zeros((6, 2), packed.dtype)):
-        fd.load_into({"w": target}, tensors)
-        np.testing.assert_array_equal(np.asarray(target).view(np.uint8), expected)
-
-
 def test_what_cannot_be_dequantized_is_refused_before_reading(tmp_path, monkeypatch):
     _, packed = one_tensor(tmp_path, Type.Q8_K, 2, 2)
     with pytest.raises(fd.LoaderError, match="w: .* cannot dequantize Q8_K"):

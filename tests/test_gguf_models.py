@@ -113,7 +113,7 @@ def test_a_packed_vocabulary_is_padded_with_zeros(qwen):
     stored, padded = fd.open_checkpoint(qwen)[name], fd.plan(qwen, pad_vocab=True)[name]
     rows = ((0, 32), (0, 0))
     np.testing.assert_array_equal(fd.dequantize(padded).numpy(), np.pad(fd.dequantize(stored).numpy(), rows))
-    np.testing.assert_array_equal(fd.load({name: padded})[name], np.pad(stored.numpy().view(np.uint8), rows))
+    np.testing.assert_array_equal(padded.numpy().view(np.uint8), np.pad(stored.numpy().view(np.uint8), rows))
 
 
 def test_cuts_and_transposes_that_break_blocks_are_refused(qwen):

@@ -2,14 +2,14 @@
 
 import ast
 import re
-import shutil
-import subprocess
 import sys
 import zipfile
 from email import message_from_bytes
 from pathlib import Path
 
 import pytest
+from checkpoints import run_python
+from installed_wheel import build_wheel
 
 ROOT = Path(__file__).parents[1]
 SOURCES = [path for path in (ROOT / "fd_loader").rglob("*") if path.is_file() and "__pycache__" not in path.parts]
@@ -18,14 +18,7 @@ MODULES = {"paddlepaddle": "paddle", "cuda-bindings": "cuda", "paddlepaddle-gpu"
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """Built from a copy, since a build leaves files behind that would reach the next one."""
-    folder = tmp_path_factory.mktemp("wheel")
-    shutil.copytree(ROOT / "fd_loader", folder / "fd_loader", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("README.md", "pyproject.toml", "setup.cfg", "setup.py"):
-        shutil.copy(ROOT / name, folder)
-    build = "from setuptools.build_meta import build_wheel; build_wheel('.')"
-    subprocess.run([sys.executable, "-c", build], cwd=folder, check=True)
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as archive:
+    with zipfile.ZipFile(build_wheel(tmp_path_factory.mktemp("wheel"))) as archive:
         return {name: archive.read(name) for name in archive.namelist()}
 
 
@@ -49,3 +42,19 @@ def test_the_requirements_are_what_the_source_imports_and_paddle_is_optional(whe
         "paddleformers",
         "setuptools",
     }
+
+
+WITHOUT_PADDLE = """
+import sys, numpy, fd_loader
+sys.modules["paddle"], sys.version_info = None, (3, int(sys.argv[1]), 0)
+try:
+    fd_loader.load({"w": numpy.ones(1)})
+except fd_loader.LoaderError as error:
+    print(error)
+"""
+
+
+def test_the_extra_is_advised_only_where_it_can_be_installed():
+    supported, unsupported = (run_python("-c", WITHOUT_PADDLE, minor) for minor in (13, 14))
+    assert "fd_loader[cpu]" in supported
+    assert "Paddle does not support Python 3.14" in unsupported and "install" not in unsupported

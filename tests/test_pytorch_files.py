@@ -137,18 +137,6 @@ def test_a_head_stays_unless_config_and_values_both_tie_it(tmp_path, capsys, tie
     assert convert(capsys, tmp_path, tmp_path / "out") == {}
 
 
-def test_pdparams_in_rank_folders(tmp_path, capsys):
-    import paddle
-
-    table = np.arange(12, dtype=np.float32).reshape(4, 3)
-    for rank in range(2):
-        state = {EMBEDDING: paddle.to_tensor(table + rank), HEAD: paddle.to_tensor(table.T + rank)}
-        paddle.save(state, str(tmp_path / f"in/rank{rank}/model_state.pdparams"))
-    assert convert(capsys, tmp_path / "in", tmp_path / "out", "--dtype", "bfloat16") == {HEAD: EMBEDDING}
-    written = load_file(tmp_path / "out/rank1/model.safetensors")
-    torch.testing.assert_close(written, {EMBEDDING: torch.tensor(table + 1).bfloat16()})
-
-
 @pytest.mark.parametrize(
     ("name", "save"), [("model.bin", torch.save), ("model.safetensors", partial(save_file, metadata={"format": "pt"}))]
 )

@@ -79,18 +79,6 @@ def test_fp8_takes_any_shape(method, dtype, shape):
     quantize(method, gaussian(shape, dtype))
 
 
-@pytest.mark.parametrize("algorithm", ["int8", "int4"])
-def test_interleaving_is_paddles(algorithm):
-    paddle = pytest.importorskip("paddle")
-    bound = 127 if algorithm == "int8" else 7
-    steps = np.random.default_rng(2).integers(-bound, bound + 1, (64, 192))
-    steps[:, 0] = bound  # whole multiples of an exact scale, on which the CPU and GPU roundings agree
-    weight = (steps / 64).astype(np.float16)
-    expected = paddle.nn.quant.weight_quantize(paddle.to_tensor(weight.T.copy()), f"weight_only_{algorithm}", arch=80)
-    for ours, theirs in zip(quantize(f"w{algorithm}", weight), expected, strict=True):
-        np.testing.assert_array_equal(ours, theirs.numpy())
-
-
 @each_dtype
 @pytest.mark.parametrize("method", ["block_wise", "per_channel"])
 def test_fp8_cast_of_every_value_in_range(method, dtype):

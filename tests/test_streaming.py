@@ -201,7 +201,7 @@ def test_more_neighbours_than_one_request_can_scatter_to(tmp_path):
 @pytest.mark.parametrize("options", [{"threads": 0}, {"memory_limit": -1}, {"threads": "2"}, {"framework": "torch"}])
 def test_bad_options_are_refused_at_the_call(planned, options):
     with pytest.raises(fd.LoaderError, match=next(iter(options))):
-        fd.stream(planned, **options)
+        fd.stream(planned, **{"framework": "numpy", **options})
 
 
 @pytest.mark.parametrize(("local_rank", "progress", "shown"), [("0", None, 1), ("1", None, 0), ("1", True, 1)])

@@ -1,6 +1,5 @@
 """`Weights`, overrides and aliases."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -36,13 +35,6 @@ def test_tensors_and_shards_in_memory():
     assert_array_equal(weights.tensor("table").numpy(), TABLE)
     assert_array_equal(weights.shard("table", 0).numpy(), TABLE[4:])
     assert_array_equal(weights.shard("table", -1, 2, 10).numpy(), TABLE[:, 6:10])
-
-
-def test_paddle_tensors_in_memory():
-    import paddle
-
-    weights = fd.Weights({"fc.weight": paddle.to_tensor(TABLE).astype("bfloat16")}, SECOND)
-    assert_array_equal(weights.row("fc")["weight"].numpy(), TABLE.astype(ml_dtypes.bfloat16)[:, 6:], strict=True)
 
 
 def test_dtype_spares_scales_and_packed_data():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import ml_dtypes
@@ -11,14 +12,19 @@ from fd_loader.errors import LoaderError
 from fd_loader.io.memory import Allocator, Array, at_address
 from fd_loader.tensor.dtypes import DType
 
+_NEWEST_PYTHON = (3, 13)  # that Paddle has a build for
+
 try:
     import paddle as paddle
 except ModuleNotFoundError as error:
     if error.name != "paddle":  # it is there, and broken
         raise
-    raise LoaderError(
-        'Paddle tensors need Paddle: install the extra `fd_loader[cpu]` or a GPU build, or pass framework="numpy"'
-    ) from error
+    if sys.version_info[:2] > _NEWEST_PYTHON:
+        _running, _newest = (f"{major}.{minor}" for major, minor in (sys.version_info[:2], _NEWEST_PYTHON))
+        _cause = f"Paddle does not support Python {_running}: use Python {_newest} or earlier for Paddle tensors"
+    else:
+        _cause = "Paddle tensors need Paddle: install the extra `fd_loader[cpu]` or a GPU build"
+    raise LoaderError(f'{_cause}, or ask for NumPy arrays (framework="numpy")') from error
 
 Tensor = Any
 

@@ -26,7 +26,7 @@ def results(workspace: Workspace) -> Iterator[Result]:
     if not find_spec("fastdeploy"):
         yield Result("FastDeploy's load_model", note="not run: FastDeploy is not importable")
         return
-    sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
+    sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "with_paddle"))
     import cpu_host
 
     os.environ["FD_PLUGINS"] = ""

@@ -1,12 +1,11 @@
 """Tensors handed to Paddle and NumPy, and `load_into`."""
 
 import gc
-import pickle
 
 import numpy as np
 import paddle
 import pytest
-from checkpoints import BF16, DTYPES, FP8, arrays, assert_same, framed, loaded, run_python, streamed, values, write
+from checkpoints import BF16, DTYPES, FP8, arrays, assert_same, framed, loaded, run_python, values, write
 
 import fd_loader as fd
 from fd_loader.runtime import filling, paddle_tensors
@@ -75,28 +74,6 @@ def test_what_paddle_saves(tmp_path, protocol):
     assert_same(loaded(fd.plan(tmp_path / "layer.pdparams")), {name: value.numpy() for name, value in state.items()})
 
 
-def test_arrays_that_protocol_2_stores_as_text(tmp_path):
-    large, path = values("large", 3000, 1000), tmp_path / "model.pdparams"
-    # Pickle stores a text of one character once, whether it is a name, a byte order or an array's only byte.
-    tensors = {"large": large, "fortran": large[:9, :7].copy().T, "b": np.frombuffer(b"|", "u1"), "empty": np.ones(0)}
-    path.write_bytes(pickle.dumps(tensors | {"zeros": np.zeros(1 << 15)}, protocol=2))
-    checkpoint = fd.open_checkpoint(path)
-    found, bytes_read = streamed(checkpoint)
-    assert_same(found, tensors | {"zeros": np.zeros(1 << 15)})
-    assert bytes_read <= path.stat().st_size
-    np.testing.assert_array_equal(checkpoint["large"].narrow(1, 5, 9).numpy(), large[:, 5:9])
-    path.write_bytes(path.read_bytes().replace(b"\xc2\x80", b"ab", 1))
-    with pytest.raises(fd.LoaderError, match="model.pdparams holds a damaged array"):
-        loaded(fd.open_checkpoint(path))
-
-
-def test_arrays_that_paddle_sliced_are_refused(tmp_path):
-    slices = {"w": {"OriginShape": (2, 2), "slices": ["w@@.0"]}}
-    (tmp_path / "model.pdparams").write_bytes(pickle.dumps({"w@@.0": np.ones(4), "UnpackBigParamInfor@@": slices}, 2))
-    with pytest.raises(fd.LoaderError, match="stored in slices; save it again with protocol 4"):
-        fd.open_checkpoint(tmp_path)
-
-
 @pytest.mark.parametrize("lazy", [False, True], ids=["allocated", "LazyGuard"])
 def test_load_into_a_layer(planned, route, lazy):
     if lazy:
@@ -129,39 +106,10 @@ def test_load_into_a_window(route, zeros, window):
     np.testing.assert_array_equal(np.asarray(whole), expected)
 
 
-def test_everything_that_does_not_fit_is_one_error_before_any_byte_moves():
-    target = {name: np.zeros((2, 3), "f4") for name in ("fits", "absent", "turned", "half", "frozen")} | {"list": [0]}
-    target["frozen"].flags.writeable = False
-    tensors = arrays(dict.fromkeys(["fits", "extra", "frozen", "list"], (2, 3)) | {"turned": (3, 2)})
-    with pytest.raises(fd.LoaderError) as refusal:
-        fd.load_into(target, tensors | arrays({"half": (2, 3)}, BF16))
-    for words in [
-        "1 missing from the checkpoint: absent",
-        "1 unexpected: extra",
-        "4 mismatched",
-        "turned (float32[3, 2] into float32[2, 3])",
-        "half (bfloat16[2, 3] into float32[2, 3])",
-        "frozen (the target is read-only)",
-    ]:
-        assert words in str(refusal.value)
-    assert not target["fits"].any()
-
-
 def test_both_names_of_a_tied_parameter_must_fit(planned):
     fd.load_into(Network(), planned | {"tied.weight": planned["embed.weight"]})
     with pytest.raises(fd.LoaderError, match="1 mismatched: tied.weight"):
         fd.load_into(Network(), planned | {"tied.weight": values("other", 3, 3)})
-
-
-def test_a_tied_parameter_takes_the_values_of_its_first_name():
-    table, stored = np.zeros(2), {"model.embed_tokens.weight": np.ones(2), "lm_head.weight": np.full(2, 7.0)}
-    fd.load_into(dict.fromkeys(stored, table), stored)
-    assert table.tolist() == [1, 1]
-
-
-def test_a_path_in_place_of_a_plan():
-    with pytest.raises(fd.LoaderError, match="such as `plan` gives, not a str"):
-        fd.load("path/to/model")
 
 
 def test_bad_targets_and_devices(planned):

@@ -13,7 +13,6 @@ import pytest
 from checkpoints import read_back, values
 
 import fd_loader as fd
-from fd_loader.runtime.launch import Claim, check_claims
 
 TESTS = Path(__file__).parent
 
@@ -58,7 +57,14 @@ def test_two_nodes_of_two_ranks_run_a_moe_layer_with_redundant_experts(recorded,
 
 
 def test_each_process_builds_its_share_of_the_ranks(recorded, tmp_path):
-    job = [TESTS.parent / "tools" / "build_cache.py", recorded("qwen3_moe"), "--quantization", "wint8", "--arch", 80]
+    job = [
+        TESTS.parents[1] / "tools/build_cache.py",
+        recorded("qwen3_moe"),
+        "--quantization",
+        "wint8",
+        "--arch",
+        80,
+    ]
     job += ["--data-parallel-size", 4, "--enable-expert-parallel", "--cache-dir", tmp_path / "cache"]
     statuses, printed = launch(tmp_path, 2, job)
     assert statuses == [0] and [text.count(" built ") for text in printed] == [2, 2]
@@ -80,11 +86,6 @@ def test_one_nodes_trouble_ends_every_rank_with_its_message(recorded, tmp_path, 
     ]
     statuses, printed = launch(tmp_path, 1, *jobs)
     assert all(statuses) and [message in text for text in printed] == [True, True], printed
-
-
-def test_ranks_must_cover_every_expert():
-    with pytest.raises(fd.LoaderError, match="no rank holds expert 2, 3 of layer 5"):
-        check_claims([Claim({}, {5: {2, 3}}), Claim({}, {5: {0, 2, 3}}), Claim({}, {})])
 
 
 SERVER = """
@@ -109,7 +110,7 @@ print("serving")
     [([1], "serving"), ([0], "no rank holds expert 4, 5"), ([1, "slots"], "expert slots"), ([1, "load"], "incomplete")],
 )
 def test_a_servers_ranks_start_or_end_together(recorded, tmp_path, monkeypatch, second, message):
-    monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", f"{TESTS}{os.pathsep}{TESTS.parent}", prepend=os.pathsep)
     (script := tmp_path / "server.py").write_text(SERVER)
     statuses, printed = launch(tmp_path, 1, *([script, recorded("qwen3_moe"), *words] for words in ([0], second)))
     assert [bool(status) for status in statuses] == [message != "serving"] * 2, printed

@@ -28,7 +28,7 @@ def test_only_fd_plugins_gives_us_both_loaders_whichever_is_imported_first(monke
     monkeypatch.delenv("FD_PLUGINS", raising=False)
     if plugins:
         monkeypatch.setenv("FD_PLUGINS", plugins)
-    monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", f"{TESTS}{os.pathsep}{TESTS.parent}", prepend=os.pathsep)
     script = (
         f"import fd_loader.server, cpu_host; cpu_host.install(); import fastdeploy.model_executor.{first}\n"
         "from fastdeploy.model_executor.model_loader import DefaultModelLoader as A, DefaultModelLoaderV1 as B\n"
@@ -62,6 +62,6 @@ def test_fastdeploys_own_tests_of_load_weight_utils(tmp_path, monkeypatch):
     source = Path(find_spec("fastdeploy").origin).parents[1] / "tests" / "model_executor" / "test_load_weight_utils.py"
     if not source.exists():
         pytest.skip("this FastDeploy comes without those tests")
-    monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", f"{TESTS}{os.pathsep}{TESTS.parent}", prepend=os.pathsep)
     output = run_python("-c", THEIR_TESTS, shutil.copy(source, tmp_path))
     assert set(re.findall(r"^FAILED \S*::(\w+)", output, re.MULTILINE)) == THEIR_FAILURES.keys(), output
