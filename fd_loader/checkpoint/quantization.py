@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from fd_loader.checkpoint.config import Config
 from fd_loader.errors import LoaderError, listing
 from fd_loader.formats.jsonfile import read_object
-from fd_loader.tensor.lazy import LazyTensor
+from fd_loader.tensor.dtypes import FP8, INT8
+from fd_loader.tensor.lazy import LazyTensor, View
 
 _FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 """With the method that each stands for unless it says otherwise."""
@@ -44,6 +45,15 @@ def with_quantization(config: Config, tensors: Mapping[str, LazyTensor], folder:
     if "bits" not in merged:
         return config
     return replace(config, values={**config.values, "quantization_config": merged})
+
+
+def restore_fp8(tensors: dict[str, LazyTensor], config: Config) -> None:
+    """Paddle saves FP8 as int8. Only the config tells that from real int8."""
+    fp8 = {routed: config.stores_fp8(routed) for routed in (False, True)}
+    if any(fp8.values()):
+        for name, tensor in tensors.items():
+            if tensor.dtype is INT8 and name.endswith("weight") and fp8[".experts." in name]:
+                tensors[name] = tensor.reinterpret(FP8) if isinstance(tensor, View) else tensor
 
 
 def group_settings(config: Config) -> GroupSettings:

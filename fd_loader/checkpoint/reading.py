@@ -12,13 +12,11 @@ from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.discovery import Listing
 from fd_loader.checkpoint.gguf import is_gguf, read_model
 from fd_loader.checkpoint.hub import find_files
-from fd_loader.checkpoint.quantization import with_quantization
+from fd_loader.checkpoint.quantization import restore_fp8, with_quantization
 from fd_loader.errors import LoaderError, listing
 from fd_loader.formats import READERS
-from fd_loader.io.collector import collector_paused
 from fd_loader.io.files import for_each_file
-from fd_loader.tensor.dtypes import FP8, INT8
-from fd_loader.tensor.lazy import LazyTensor, View
+from fd_loader.tensor.lazy import LazyTensor
 
 PathLike = str | os.PathLike[str]
 
@@ -82,7 +80,6 @@ class Rank:
     tensors: Mapping[str, LazyTensor]
 
 
-@collector_paused()
 def open_checkpoint(
     path: PathLike,
     *,
@@ -111,7 +108,7 @@ def open_checkpoint(
             files, tensors = list(found.files), _read(found)
         tensors.update(winners)
         _add_aliases(tensors, aliases or {})
-        _restore_fp8(tensors, config)
+        restore_fp8(tensors, config)
         ranks.append(Rank(found.folder, files, tensors))
     config = with_quantization(config, ranks[0].tensors, folder)
     return Checkpoint(folder, config, ranks, cut_ahead=listings[0].is_rank)
@@ -157,12 +154,3 @@ def _add_aliases(tensors: dict[str, LazyTensor], aliases: Mapping[str, Sequence[
         for name in [stored] if isinstance(stored, str) else stored:
             if name in tensors:
                 tensors.setdefault(wanted, tensors[name])
-
-
-def _restore_fp8(tensors: dict[str, LazyTensor], config: Config) -> None:
-    """Paddle saves FP8 as int8. Only the config tells that from real int8."""
-    fp8 = {routed: config.stores_fp8(routed) for routed in (False, True)}
-    if any(fp8.values()):
-        for name, tensor in tensors.items():
-            if tensor.dtype is INT8 and name.endswith("weight") and fp8[".experts." in name]:
-                tensors[name] = tensor.reinterpret(FP8) if isinstance(tensor, View) else tensor

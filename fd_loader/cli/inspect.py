@@ -12,7 +12,6 @@ from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.cli.options import Commands, add_command, add_parallelism, checkpoint_of, placements_of
 from fd_loader.cli.output import number_ranges, print_json, print_table, size
 from fd_loader.errors import listing
-from fd_loader.io.collector import collector_paused
 from fd_loader.planning.census import Census
 from fd_loader.planning.share import Share
 
@@ -21,7 +20,6 @@ def register(commands: Commands) -> None:
     add_parallelism(add_command(commands, "inspect", run, "describe a checkpoint and what each rank would read"))
 
 
-@collector_paused()
 def run(options: argparse.Namespace) -> None:
     checkpoint = checkpoint_of(options)
     if len(checkpoint.ranks) > 1 and options.tensor_parallel_size == 1:

@@ -6,7 +6,6 @@ from typing import Any
 
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
 from fd_loader.errors import LoaderError, listing
-from fd_loader.io.collector import collector_paused
 from fd_loader.layouts import checkpoint, fastdeploy, trtllm
 from fd_loader.planning.share import Share
 from fd_loader.quantize.recipe import Quantization, Recipe
@@ -20,7 +19,6 @@ _OPTIONS = {
 }
 
 
-@collector_paused()
 def plan(
     source: PathLike | Checkpoint,
     placement: Placement = Placement(),

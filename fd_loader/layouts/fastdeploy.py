@@ -14,7 +14,6 @@ import numpy as np
 
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError, listing
-from fd_loader.io.collector import collector_paused
 from fd_loader.io.memory import Array
 from fd_loader.planning.kv_scales import is_scale
 from fd_loader.planning.share import Share
@@ -65,7 +64,6 @@ def share_for(checkpoint: Checkpoint, placement: Placement, recipe: Recipe) -> S
     return share
 
 
-@collector_paused()
 def tensors(share: Share, recipe: Recipe) -> dict[str, LazyTensor]:
     family = share.survey.family or ""
     if share.survey.no_rules or family not in _QUIRKS:

@@ -8,7 +8,6 @@ from functools import cached_property
 
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.errors import LoaderError, listing
-from fd_loader.io.collector import collector_paused
 from fd_loader.planning.cutter import Cutter, distinct
 from fd_loader.planning.experts import Experts, is_stack
 from fd_loader.planning.kv_scales import check_heads, check_scales, is_scale, scales_from_file
@@ -29,7 +28,6 @@ _MOST_TP = 128  # for suggestions only
 class Share:
     """`selected` holds the rank's weights as stored, and `weights` holds them cut."""
 
-    @collector_paused()
     def __init__(
         self,
         checkpoint: Checkpoint,

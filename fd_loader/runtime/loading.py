@@ -7,7 +7,6 @@ from contextlib import closing
 from typing import Any
 
 from fd_loader.errors import LoaderError
-from fd_loader.io.collector import collector_paused
 from fd_loader.io.memory import Array
 from fd_loader.io.progress import Progress, reporting
 from fd_loader.io.reader import Observer
@@ -115,14 +114,12 @@ def deliver(
 ) -> dict[str, Any]:
     """New tensors, filled, for what is `deliverable` and at a `place_of`."""
     if place is None:
-        with collector_paused():
-            jobs = [(name, tensor, filler.empty_like(tensor)) for name, tensor in named]
+        jobs = [(name, tensor, filler.empty_like(tensor)) for name, tensor in named]
     else:
         jobs = [(name, tensor, paddle_side().empty(name, tensor.shape, tensor.dtype, place)) for name, tensor in named]
     fill(jobs, filler, threads, progress, upload)
     wrap = _wrapper(framework) if place is None else _same
-    with collector_paused():
-        return {name: wrap(out) for name, _, out in jobs}
+    return {name: wrap(out) for name, _, out in jobs}
 
 
 def _same(value: Any) -> Any:

@@ -8,7 +8,6 @@ from functools import cache
 from typing import Any
 
 from fd_loader.errors import LoaderError
-from fd_loader.io.collector import collector_paused
 from fd_loader.tensor.lazy import LazyTensor, as_lazy
 
 _NUMBER = re.compile(r"([0-9]+)")
@@ -22,7 +21,6 @@ def natural_key(text: str) -> str:
     return "".join(parts)
 
 
-@collector_paused()
 def in_order(tensors: Mapping[str, Any]) -> list[tuple[str, LazyTensor]]:
     """Natural order, which keeps each layer's tensors together; KV-cache scales follow all the weights."""
     if not isinstance(tensors, Mapping):
