@@ -15,6 +15,8 @@ MOST_COUNT = 1 << 16
 """The most layers or experts that a config may claim."""
 
 _EXPERT_COUNTS = ("moe_num_experts", "num_local_experts", "num_experts", "n_routed_experts")
+_OUTER_KEYS = ("model_type", "tie_word_embeddings")
+"""These describe the whole model, so the outer config's value wins over that of `text_config`."""
 _FP8_METHODS = ("fp8", "block_wise_fp8", "tensor_wise_fp8", "wfp8afp8")
 
 
@@ -34,7 +36,8 @@ class Config:
         own = read_object(path)
         text = cls(own, str(path)).section("text_config").values
         stated = {key: value for key, value in text.items() if value is not None}
-        return cls({**own, **stated, "model_type": own.get("model_type") or text.get("model_type")}, str(path))
+        outer = {key: own[key] for key in _OUTER_KEYS if own.get(key) not in (None, "")}
+        return cls({**own, **stated, **outer}, str(path))
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)

@@ -31,8 +31,8 @@ class Selection:
 
     @cached_property
     def tied(self) -> bool:
-        """Whether the head is the embedding. The config decides; if it is silent, a stored head does."""
-        return self._survey.config.flag("tie_word_embeddings", default=self.head is None)
+        """Whether the head is the embedding. A stored head is the head, whatever the config says."""
+        return self._survey.config.flag("tie_word_embeddings", default=True) and self.head is None
 
     def weights(self) -> list[Weight]:
         return [weight for weight in self._section.weights if self._on_stage(weight) and self._has_role(weight)]

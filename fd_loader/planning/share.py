@@ -17,7 +17,6 @@ from fd_loader.sharding.modules import InexactCutError, Kind
 from fd_loader.sharding.packing import Packing
 from fd_loader.sharding.placement import Placement
 from fd_loader.sharding.weights import Weight
-from fd_loader.tensor.dtypes import FLOATS
 from fd_loader.tensor.lazy import concat, pad
 
 VOCABULARY_STEP = 64
@@ -55,8 +54,6 @@ class Share:
         self.selected = list(self._select())
         stored = (placement.tp_size, placement.tp_rank) if len(checkpoint.ranks) > 1 else (1, 0)
         self.cutter = Cutter(Packing(self.config), self.selected, stored)
-        if (head := self._selection.head) and (embedding := self._selection.embedding) and self.tied:
-            self.selected = [self._tied_head(head, embedding) if each is head else each for each in self.selected]
         check_heads(self.cutter, self.selected)
         if checkpoint.cut_ahead and len(checkpoint.ranks) == 1:
             self._check_whole()
@@ -162,19 +159,6 @@ class Share:
             if any(tensor.ndim == 3 and tensor.shape[:1] == self.config.experts for tensor in weight.parts.values()):
                 raise self.survey.no_rule(weight, "whether it stacks the experts", "load it with ep_size 1")
         return weight
-
-    def _tied_head(self, head: Weight, embedding: Weight) -> Weight:
-        """The embedding's values in the form of the stored head, which may be stale."""
-        table, stored = embedding.parts.get("weight"), head.parts.get("weight")
-        if not (table and stored and table.ndim == 2 and {table.dtype.name, stored.dtype.name} <= FLOATS.keys()):
-            return head
-        assert head.module
-        square = table.shape[0] == table.shape[1]
-        if self.cutter.usual_input_first(head.module) if square else table.shape != stored.shape:
-            table = table.transpose()
-        if table.shape != stored.shape:
-            return head
-        return head.changed(head.module, {**head.parts, "weight": table.astype(stored.dtype)})
 
     def _padded(self, weight: Weight, size: int) -> Weight:
         """FastDeploy pads the embedding always, and the head only when the ranks do not divide it."""
