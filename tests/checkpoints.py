@@ -97,6 +97,17 @@ def layer_shapes(config, prefix, experts=0):
     return shapes
 
 
+def draft_shapes(config, prefix, experts=0):
+    """A multi-token-prediction block: a layer, and what joins it to the main model."""
+    hidden, (root, kind, number) = config["hidden_size"], prefix.rsplit(".", 2)
+    if kind == "mtp_block":
+        *norms, joining = (f"{root}.mtp_{name}.{number}" for name in ("emb_norm", "hidden_norm", "linear_proj"))
+    else:
+        *norms, joining = (f"{prefix}.{name}" for name in ("enorm", "hnorm", "shared_head.norm", "eh_proj"))
+    shapes = {f"{name}.weight": (hidden,) for name in norms} | {f"{joining}.weight": (hidden, 2 * hidden)}
+    return layer_shapes(config, prefix, experts) | shapes
+
+
 def model(config, root="model"):
     """A decoder's tensors in PyTorch's form: unfused and `[out, in]`."""
     table = (config["vocab_size"], config["hidden_size"])
@@ -139,6 +150,7 @@ def tp_share(tensors, size, rank, kv_heads=2, whole=()):
     share = {}
     for name, array in tensors.items():
         module, part = name.split(".")[-2:]
+        module = "eh_proj" if "mtp_linear_proj" in name else module
         if any(word in name for word in whole):
             share[name] = array
         elif module in ("k_proj", "v_proj") and kv_heads < size:

@@ -200,6 +200,8 @@ LINEARS = {
 def llama_tensors(form):
     rng = np.random.default_rng(0)
     tensors = {"model.embed_tokens.weight": rng.random((16, 256), np.float32)}
+    norms = ["model.norm", f"{LAYER}input_layernorm", f"{LAYER}post_attention_layernorm"]
+    tensors |= {f"{name}.weight": np.ones(256, np.float32) for name in norms}
     for name, shape in LINEARS.items():
         tensors |= {f"{LAYER}{name}.{part}": array for part, array in form.make(rng, *shape).items()}
     return tensors

@@ -13,8 +13,8 @@ from checkpoints import (
     LLAMA,
     arrays,
     assert_same,
+    draft_shapes,
     kv_scales,
-    layer_shapes,
     loaded,
     model,
     nbytes,
@@ -120,7 +120,7 @@ def test_rank_folders_can_be_unfused_and_padded(source, run, tmp_path):
 
 @pytest.mark.parametrize("folder", [".", "mtp"])
 def test_shard_keeps_the_draft_block(tmp_path, run, folder):
-    draft = arrays(layer_shapes(ERNIE_MOE, "ernie.mtp_block.0"))
+    draft = arrays(draft_shapes(ERNIE_MOE, "ernie.mtp_block.0"))
     write(tmp_path / "source", TENSORS, ERNIE_MOE)
     write(tmp_path / "source" / folder, draft if folder == "mtp" else TENSORS | draft)
     run("shard", tmp_path / "source", tmp_path / "output", "-tp", 2)
@@ -130,7 +130,7 @@ def test_shard_keeps_the_draft_block(tmp_path, run, folder):
 
 def test_shard_keeps_a_draft_folders_own_config(source, tmp_path, run):
     config = ERNIE_MOE | {"intermediate_size": 32}
-    write(source / "mtp", draft := arrays(layer_shapes(config, "ernie.mtp_block.0")), config)
+    write(source / "mtp", draft := arrays(draft_shapes(config, "ernie.mtp_block.0")), config)
     run("shard", source, tmp_path / "output", "-tp", 2)
     placement = fd.Placement(tp_size=2, tp_rank=1, draft=True)
     assert_same(loaded(fd.plan(tmp_path / "output", placement)), tp_share(draft, 2, 1))

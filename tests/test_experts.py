@@ -8,9 +8,9 @@ from checkpoints import (
     arrays,
     assert_reads_only,
     assert_same,
+    draft_shapes,
     expert_of,
     kv_scales,
-    layer_shapes,
     loaded,
     mlp_shapes,
     model,
@@ -47,8 +47,8 @@ def with_slots(tensors, slots):
 def test_ownership_follows_the_expert_id_alone(tmp_path, root, config):
     tensors = model(QWEN_MOE, root)
     for name in [name for name in tensors if expert_of(name) is not None]:
-        parts = ("bias", "qweight", "weight_scale_inv", "code_zp")
-        tensors |= arrays({name.removesuffix("weight") + part: (100,) for part in parts})
+        parts = ("bias", "weight_scale_inv", "code_zp")
+        tensors |= arrays({name.removesuffix("weight") + part: tensors[name].shape[:1] for part in parts})
     write(tmp_path, tensors, config, shards=3)
     for rank in range(4):
         assert_reads_only(fd.plan(tmp_path, ep(4, rank)), with_experts(tensors, [2 * rank, 2 * rank + 1]))
@@ -68,13 +68,9 @@ def test_stacked_experts_are_cut_by_slot_and_by_tp_in_either_orientation(tmp_pat
 
 
 def test_stacked_experts_need_no_experts_in_their_name(tmp_path):
-    tensors = arrays(
-        {
-            "model.layers.0.block_sparse_moe.input_linear.weight": (8, 96, 40),
-            "model.layers.0.block_sparse_moe.output_linear.weight": (8, 40, 48),
-            "model.layers.0.block_sparse_moe.router.layer.weight": (8, 40),
-        }
-    )
+    tensors = {name: array for name, array in model(QWEN_MOE).items() if ".mlp." not in name}
+    for module, shape in {"input_linear": (8, 96, 40), "output_linear": (8, 40, 48), "router.layer": (8, 40)}.items():
+        tensors |= arrays({f"model.layers.{layer}.block_sparse_moe.{module}.weight": shape for layer in range(2)})
     write(tmp_path, tensors, QWEN_MOE | {"model_type": "granitemoe"})
     assert_reads_only(fd.plan(tmp_path, ep(4, 3)), with_slots(tensors, [6, 7]))
 
@@ -168,7 +164,7 @@ def test_a_layer_in_two_spellings_is_refused(tmp_path):
 )
 def test_two_tensors_for_one_parameter_are_refused(tmp_path, name, twin):
     tensors = stacked_model(QWEN_MOE)
-    with pytest.raises(fd.LoaderError, match=r"both .* would fill FastDeploy's (down_proj|norm)"):
+    with pytest.raises(fd.LoaderError, match=r"both .*down_proj.* hold|no parameter for tower.model.norm"):
         fd.plan(write(tmp_path, tensors | {twin.format(name): tensors[name]}, QWEN_MOE), layout="fastdeploy")
 
 
@@ -197,8 +193,7 @@ def test_ep_and_tp_together(tmp_path, form):
 def test_the_draft_block_loads_apart_with_its_own_experts_and_scales(tmp_path, where):
     main = model(ERNIE_MOE, "ernie")
     block = "ernie.layers.2" if where == "extra layer" else "ernie.mtp_block.0"
-    joining = f"{block}.eh_proj" if where == "extra layer" else "ernie.mtp_linear_proj.0"
-    draft = arrays(layer_shapes(ERNIE_MOE, block, experts=6) | {f"{joining}.weight": (40, 80)})
+    draft = arrays(draft_shapes(ERNIE_MOE, block, experts=6))
     main_scales = kv_scales(2, 0.5)
     draft_scales = {f"{block}.self_attn.cache{side}_matmul.activation_scale": 0.25 for side in "kv"}
     if where == "mtp folder":
@@ -211,7 +206,7 @@ def test_the_draft_block_loads_apart_with_its_own_experts_and_scales(tmp_path, w
 
     assert_reads_only(fd.plan(tmp_path, ep(2, 1)), with_experts(main, [2, 3]))
     assert_reads_only(fd.plan(tmp_path, ep(2, 1, draft=True)), with_experts(draft, [3, 4, 5]))
-    expected = tp_share(draft, 2, 1) | {f"{joining}.weight": draft[f"{joining}.weight"][20:]}
+    expected = tp_share(draft, 2, 1)
     assert_same(loaded(fd.plan(tmp_path, fd.Placement(tp_size=2, tp_rank=1, draft=True))), expected)
 
 

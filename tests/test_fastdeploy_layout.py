@@ -118,7 +118,7 @@ def test_float16_is_quantized_as_the_server_would_hold_it(tmp_path):
 
 def test_skipped_modules_and_a_row_parallel_bias(tmp_path):
     name = "model.layers.0.self_attn.o_proj"
-    folder, stored = llama(tmp_path, {f"{name}.bias": values("bias", 128)})
+    folder, stored = llama(tmp_path, {f"{name.replace('0', layer)}.bias": values(layer, 128) for layer in "01"})
     quantization = {"quantization": "wint8", "ignore": ["*.o_proj"]}
     got = server(folder, fd.Placement(tp_size=2), quantization=quantization, arch=80)
     assert np.array_equal(got[f"{name}.weight"], stored[f"{name}.weight"][:, :64].T)

@@ -126,12 +126,13 @@ def test_cuts_and_transposes_that_break_blocks_are_refused(qwen):
 
 
 def test_other_architectures_keep_their_names_and_are_not_cut_on_a_guess(tmp_path):
-    tensors = {"blk.0.ffn_up_exps.weight": np.ones((4, 8, 8), np.float32)}
+    name = "blk.0.ffn_up_exps.weight"
+    tensors = {name: np.arange(256, dtype=np.float32).reshape(4, 8, 8)}
     path = write(tmp_path / "m.gguf", "granitemoe", tensors, lambda writer: writer.add_expert_count(4))
     assert_same(arrays(fd.plan(path)), tensors)
-    for placement in (fd.Placement(tp_size=2), fd.Placement(ep_size=2)):
-        with pytest.raises(fd.LoaderError, match="ffn_up_exps.*no rule.*gguf/granitemoe"):
-            fd.plan(path, placement)
+    assert_same(arrays(fd.plan(path, fd.Placement(ep_size=2, ep_rank=1))), {name: tensors[name][2:]})
+    with pytest.raises(fd.LoaderError, match="ffn_up_exps.*no rule.*gguf/granitemoe"):
+        fd.plan(path, fd.Placement(tp_size=2))
 
 
 @pytest.mark.parametrize(

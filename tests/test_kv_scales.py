@@ -40,14 +40,17 @@ def test_a_rank_gets_its_own_heads(folder, size, heads):
         assert_same(scales_of(folder, tp_size=size, tp_rank=rank), kv_scales(2, np.float32([head])))
 
 
-def test_a_rank_folders_file_outranks_the_roots(tmp_path):
+def test_a_rank_folders_file_must_agree_with_the_roots(tmp_path):
     for rank in range(2):
         write(tmp_path / f"rank{rank}", tp_share(model(LLAMA), 2, rank))
     write_json(tmp_path / "config.json", LLAMA)
-    write_json(tmp_path / "rank0" / FILE, kv_scales(2, [3]))
+    write_json(tmp_path / "rank1" / FILE, kv_scales(2, [2]))
     write_json(tmp_path / FILE, kv_scales(2, [1, 2]))
-    assert_same(scales_of(tmp_path, tp_size=2, tp_rank=0), kv_scales(2, np.float32([3 * 448])))
-    assert_same(scales_of(tmp_path, tp_size=2, tp_rank=1), kv_scales(2, np.float32([2 * 448])))
+    for rank in range(2):
+        assert_same(scales_of(tmp_path, tp_size=2, tp_rank=rank), kv_scales(2, np.float32([448 + 448 * rank])))
+    write_json(tmp_path / "rank1" / FILE, kv_scales(2, [1]))
+    with pytest.raises(fd.LoaderError, match="two copies of a KV-cache scale differ"):
+        scales_of(tmp_path, tp_size=2, tp_rank=1)
 
 
 @pytest.mark.parametrize("value", [0, -1, np.nan, np.inf, 1e-60, 1e38, [1, 0], [], [[1]], "1", None, True, [1, 2, 3]])

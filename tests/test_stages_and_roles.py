@@ -83,15 +83,17 @@ def test_step3_fuses_its_unequal_projections_whole(step3, tmp_path):
     second = fd.Placement(tp_size=2, tp_rank=1)
     fused = fd.Weights(step3, second).replicated(*names)["weight"].numpy()
     assert_array_equal(fused, np.vstack([STORED[f"{name}.weight"] for name in names]))
-    write(tmp_path, {"model.layers.0.self_attn.qkv_proj.weight": fused}, **STEP3 | {"num_hidden_layers": 1})
-    for name, array in arrays(fd.plan(tmp_path, second, unfuse=True)).items():
-        assert_array_equal(array, STORED[name])
+    others = {name: array for name, array in STORED.items() if name.removesuffix(".weight") not in names}
+    write(tmp_path, others | {"model.layers.0.self_attn.qkv_proj.weight": fused}, **STEP3)
+    unfused = arrays(fd.plan(tmp_path, second, unfuse=True))
+    for name in names:
+        assert_array_equal(unfused[f"{name}.weight"], STORED[f"{name}.weight"])
 
 
 def test_step3s_vision_tower_is_whole_on_the_first_stage(tmp_path):
     vision = {
         "vision_model.embeddings.patch_embedding.weight": np.ones((4, 3, 2, 2)),
-        "vision_model.transformer.layers.7.self_attn.qkv_proj.weight": np.ones((12, 4)),
+        "vision_model.transformer.layers.0.self_attn.qkv_proj.weight": np.ones((12, 4)),
         "vit_large_projector.weight": np.ones((16, 4)),
     }
     write(tmp_path, STORED | vision, model_type="step3_vl", text_config=STEP3)

@@ -41,8 +41,8 @@ def with_biases(tensors):
     return tensors | arrays({n.replace("weight", "bias"): a.shape[:1] for n, a in tensors.items() if "_proj" in n})
 
 
-def block_fp8():
-    tensors = model(BLOCK_FP8)
+def block_fp8(config=BLOCK_FP8):
+    tensors = model(config)
     for name in [name for name in tensors if "_proj" in name]:
         tensors[name] = tensors[name].astype(FP8)
         tensors[f"{name}_scale_inv"] = values(f"{name}_scale", *(-(-size // 128) for size in tensors[name].shape))
@@ -70,9 +70,10 @@ def test_cuts_follow_the_shapes_and_the_head_size(tmp_path, size, form, claim):
 
 
 def test_a_cut_of_whole_rows_reads_only_them(tmp_path):
-    tensors = {name: array for name, array in model(LLAMA).items() if "o_proj" not in name and "down" not in name}
-    write(tmp_path, tensors, LLAMA)
-    assert_reads_only(fd.plan(tmp_path, tp(4, 2)), tp_share(tensors, 4, 2))
+    tensors = model(LLAMA)
+    planned = fd.plan(write(tmp_path, tensors, LLAMA), tp(4, 2))
+    rows = {name: a for name, a in tp_share(tensors, 4, 2).items() if "o_proj" not in name and "down" not in name}
+    assert_reads_only({name: planned[name] for name in rows}, rows)
 
 
 @pytest.mark.parametrize("form", [dict, transposed])
@@ -135,31 +136,30 @@ def test_ernie_fp8_stored_as_int8_is_cut_part_by_part(tmp_path):
 
 def test_a_cut_through_a_scale_block_is_refused(tmp_path):
     config = BLOCK_FP8 | {"intermediate_size": 256}
-    name = "model.layers.0.mlp.down_proj.weight"
-    write(tmp_path, {name: values(name, 200, 256, dtype=FP8), f"{name}_scale_inv": values(name, 2, 2)}, config)
+    write(tmp_path, block_fp8(config), config)
     with pytest.raises(fd.LoaderError, match="down_proj.* scale block of 128. TP sizes that work: 1, 2$"):
         fd.plan(tmp_path, tp(4, 0))
 
 
 def test_a_cut_through_packed_codes_is_refused(tmp_path):
     name = "ernie.layers.0.mlp.down_proj.quant_weight"
-    config = LLAMA | {"model_type": "ernie4_5", "intermediate_size": 128}
+    config = LLAMA | {"model_type": "ernie4_5", "intermediate_size": 128, "num_hidden_layers": 1}
     codes = values(name, 32, 40, dtype=np.uint8)
-    write(tmp_path, {name: codes}, config)
-    assert_reads_only(fd.plan(tmp_path, tp(2, 1)), {name: codes[16:]})
+    others = {other: array for other, array in paddle_form(model(config, "ernie")).items() if "down" not in other}
+    write(tmp_path, others | {name: codes}, config)
+    assert_reads_only({name: fd.plan(tmp_path, tp(2, 1))[name]}, {name: codes[16:]})
     with pytest.raises(fd.LoaderError, match="2-bit codes of 64. TP sizes that work: 1, 2$"):
         fd.plan(tmp_path, tp(4, 0))
 
 
 @pytest.mark.parametrize("form", [dict, transposed])
-def test_tying_follows_the_flag(tmp_path, form):
+def test_a_stored_head_is_the_head_and_the_flag_decides_only_without_one(tmp_path, form):
     tied = LLAMA | {"tie_word_embeddings": True}
     headless, tensors = model(tied), model(LLAMA)
     write(tmp_path / "headless", form(headless), tied)
-    write(tmp_path / "stale head", form(tensors), tied)
+    write(tmp_path / "stored head", form(tensors), tied)
     assert_same(loaded(fd.plan(tmp_path / "headless", tp(2, 1))), form(tp_share(headless, 2, 1)))
-    expected = tp_share(tensors | {HEAD: tensors[EMBEDDING]}, 2, 1)
-    assert_same(loaded(fd.plan(tmp_path / "stale head", tp(2, 1))), form(expected))
+    assert_same(loaded(fd.plan(tmp_path / "stored head", tp(2, 1))), form(tp_share(tensors, 2, 1)))
     with pytest.raises(fd.LoaderError, match="no lm_head.weight.*tie_word_embeddings"):
         fd.plan(write(tmp_path / "untied", form(headless), LLAMA))
 
@@ -174,10 +174,16 @@ def test_a_tied_head_that_its_cut_made_square_keeps_its_orientation(tmp_path, fo
     assert_same(loaded(fd.plan(tmp_path, fd.Placement(tp_size=2, tp_rank=1))), ranks[1])
 
 
-def test_a_tied_head_of_another_type_is_the_embedding_too(tmp_path):
-    tensors = model(LLAMA)
-    write(tmp_path, tensors | {HEAD: tensors[HEAD].astype(BF16)}, LLAMA | {"tie_word_embeddings": True})
-    assert_same(loaded(fd.plan(tmp_path)), tensors | {HEAD: tensors[EMBEDDING].astype(BF16)})
+@pytest.mark.parametrize("outer", [False, True])
+def test_the_outer_configs_flag_wins(tmp_path, outer):
+    config = {"tie_word_embeddings": outer, "text_config": LLAMA | {"tie_word_embeddings": not outer}}
+    tensors = model(LLAMA | {"tie_word_embeddings": True})
+    write(tmp_path, tensors, config | {"model_type": "llama"})
+    if outer:
+        assert EMBEDDING in fd.plan(tmp_path, fd.Placement(pp_size=2, pp_rank=1))
+    else:
+        with pytest.raises(fd.LoaderError, match="no lm_head.weight"):
+            fd.plan(tmp_path)
 
 
 def test_the_first_ranks_take_the_rest_of_the_vocabulary(tmp_path):
@@ -237,7 +243,10 @@ def test_layer_numbers_from_names_cost_nothing_however_large(tmp_path):
 
 @pytest.mark.parametrize(("role", "other"), [("attention", ".mlp."), ("ffn", ".self_attn.")])
 def test_roles(tmp_path, role, other):
-    tensors = model(ERNIE_MOE) | arrays({f"model.layers.0.self_attn.{n}.weight": (16,) for n in ("q_norm", "novel")})
+    extras = [
+        f"model.layers.{layer}.self_attn.{name}.weight" for layer in "01" for name in ("q_norm", "k_norm", "novel")
+    ]
+    tensors = model(ERNIE_MOE) | arrays(dict.fromkeys(extras, (16,)))
     write(tmp_path, tensors, ERNIE_MOE)
     expected = {name: array for name, array in tensors.items() if other not in name}
     assert_reads_only(fd.plan(tmp_path, fd.Placement(role=role)), expected)

@@ -184,7 +184,7 @@ def test_routing_and_yarn(deepseek, tmp_path, method, normalized, top_k, mode):
 @pytest.mark.parametrize(
     ("tensors", "changes", "flags", "message"),
     [
-        ({}, {"topk_method": "noaux_tc"}, [], "topk_method must be"),
+        ({}, {"topk_method": "novel"}, [], "topk_method must be"),
         ({}, {"routed_scaling_factor": 16}, [], "needs routed_scaling_factor 1"),
         ({}, {"routed_scaling_factor": 0}, [], "must be a positive number"),
         ({}, {"rope_scaling": {"type": "linear", "factor": 2}}, [], "yarn only"),
@@ -194,7 +194,7 @@ def test_routing_and_yarn(deepseek, tmp_path, method, normalized, top_k, mode):
         ({}, {}, ["-tp", "3", "--enable-expert-parallel"], "divides the 4 experts"),
         ({}, {}, ["--dtype", "float64"], "no float64"),
         ({"model.layers.2.self_attn.kv_b_proj.weight": None}, {}, [], "kv_b_proj"),
-        ({"model.layers.2.self_attn.o_proj.bias": np.ones(48)}, {}, [], "no place for"),
+        ({f"model.layers.{n}.self_attn.o_proj.bias": np.ones(48) for n in range(3)}, {}, [], "no place for"),
         ({"model.layers.2.self_attn.o_proj.weight": np.ones((48, 40), np.int8)}, {}, [], "is quantized"),
     ],
 )

@@ -15,6 +15,7 @@ MOST_COUNT = 1 << 16
 """The most layers or experts that a config may claim."""
 
 _EXPERT_COUNTS = ("moe_num_experts", "num_local_experts", "num_experts", "n_routed_experts")
+_DRAFT_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules", "num_mtp_layers")
 _OUTER_KEYS = ("model_type", "tie_word_embeddings")
 """These describe the whole model, so the outer config's value wins over that of `text_config`."""
 _FP8_METHODS = ("fp8", "block_wise_fp8", "tensor_wise_fp8", "wfp8afp8")
@@ -97,10 +98,23 @@ class Config:
         """The routed experts of each group (text, then vision), or nothing."""
         for key in _EXPERT_COUNTS:
             if counts := tuple(filter(None, self.sizes(key, 0))):
+                # transformers states one count for both of ERNIE-VL's groups, and a width for each.
+                if len(counts) == 1 and "_vl" in self.text("model_type"):
+                    counts *= len(self.sizes("moe_intermediate_size", 0))
                 if sum(counts) > MOST_COUNT:
                     raise self._invalid(key, f"at most {MOST_COUNT}")
                 return counts
-        return ()
+        return self.section("ffn_config").experts if isinstance(self.get("ffn_config"), dict) else ()
+
+    @property
+    def draft_layers(self) -> int:
+        """The multi-token-prediction layers that may follow the main model's."""
+        return max(self.size(key, 0) for key in _DRAFT_COUNTS)
+
+    @property
+    def describes_model(self) -> bool:
+        """False for GGUF metadata without a context length, which no conversion of a whole model leaves out."""
+        return "gguf" not in self.values or "max_position_embeddings" in self.values
 
     @property
     def quantization(self) -> Config:

@@ -15,8 +15,8 @@ from fd_loader.tensor.lazy import LazyTensor, from_array
 FILE_NAME = "kv_cache_scale.json"
 SCALE_NAME = re.compile(r"(?:.*\.)?(?:layers|mtp_block)\.[0-9]+\.self_attn\.cache([kv])_matmul\.activation_scale")
 
-_FP8_MAX = np.float32(448)
-_LARGEST = float(np.finfo(np.float32).max / _FP8_MAX)
+FP8_MAX = np.float32(448)
+_LARGEST = float(np.finfo(np.float32).max / FP8_MAX)
 _SMALLEST = float(np.finfo(np.float32).tiny)
 
 
@@ -33,5 +33,5 @@ def read_scales(path: Path, *, any_names: bool = False) -> dict[str, LazyTensor]
         numbers = value if isinstance(value, list) else [value]
         if not numbers or not all(type(n) in (int, float) and _SMALLEST <= n <= _LARGEST for n in numbers):
             raise LoaderError(f"{path}: {name} must be a positive, finite number or a list of them, not {value!r:.80}")
-        scales[name] = from_array(np.asarray(np.array(value, np.float32) * _FP8_MAX))
+        scales[name] = from_array(np.asarray(np.array(value, np.float32) * FP8_MAX))
     return scales

@@ -20,6 +20,7 @@ _TENSORS = {"gptq_bits": "bits", "gptq_groupsize": "group_size"}
 _SPELLINGS = {"w_bit": "bits", "q_group_size": "group_size"}
 _PACKINGS = {"gptq": ("checkpoint_format", ("gptq", "gptq_v2")), "awq": ("version", ("gemm",))}
 """For each method, the key that names its packing, and the packings that are not in a kernel's own order."""
+_SCALES = ("scale", "weight_scale", "weight_scale_inv")
 _BITS = (2, 3, 4, 8)
 
 
@@ -48,12 +49,24 @@ def with_quantization(config: Config, tensors: Mapping[str, LazyTensor], folder:
 
 
 def restore_fp8(tensors: dict[str, LazyTensor], config: Config) -> None:
-    """Paddle saves FP8 as int8. Only the config tells that from real int8."""
+    """Paddle saves FP8 as int8. Only the config tells that from real int8, and only the scales from packed FP4."""
     fp8 = {routed: config.stores_fp8(routed) for routed in (False, True)}
-    if any(fp8.values()):
-        for name, tensor in tensors.items():
-            if tensor.dtype is INT8 and name.endswith("weight") and fp8[".experts." in name]:
-                tensors[name] = tensor.reinterpret(FP8) if isinstance(tensor, View) else tensor
+    fp8[True] &= config.text("expert_dtype") in ("", "fp8")
+    if not any(fp8.values()) or any(tensor.dtype is FP8 for tensor in tensors.values()):  # its writer has the type
+        return
+    for name, tensor in tensors.items():
+        if tensor.dtype is INT8 and name.endswith("weight") and fp8[".experts." in name] and isinstance(tensor, View):
+            module = name.rpartition(".")[0]
+            scales = [tensors[key] for part in _SCALES if (key := f"{module}.{part}") in tensors]
+            if not any(_is_microscale(scale, tensor) for scale in scales):
+                tensors[name] = tensor.reinterpret(FP8)
+
+
+def _is_microscale(scale: LazyTensor, codes: LazyTensor) -> bool:
+    """FP4 has a scale for each 16 or 32 values of a row, which are 8 or 16 bytes."""
+    same_rows = scale.ndim > 1 and scale.shape[:-1] == codes.shape[:-1]
+    per_channel = same_rows and scale.shape[-1] == 1 and scale.dtype.itemsize > 1
+    return same_rows and not per_channel and codes.shape[-1] in (8 * scale.shape[-1], 16 * scale.shape[-1])
 
 
 def group_settings(config: Config) -> GroupSettings:

@@ -21,7 +21,7 @@ from fd_loader.formats.jsonfile import read_object, write_json
 from fd_loader.layouts import trtllm
 from fd_loader.layouts.trtllm_config import engine_config
 from fd_loader.planning.share import DRAFT_FOLDER, Share
-from fd_loader.sharding.packing import cast
+from fd_loader.sharding.purposes import cast
 from fd_loader.tensor.dtypes import float_dtype
 from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.order import in_order
@@ -78,11 +78,7 @@ def _as_safetensors(checkpoint: Checkpoint, options: argparse.Namespace) -> tupl
         for number, rank in enumerate(model.ranks):
             dropped |= (duplicates := tied_duplicates(rank.tensors, model.config))
             folder = place / f"rank{number}" if model.cut_ahead else place
-            outputs[folder] = {
-                name: cast(name.rpartition(".")[2], tensor, dtype)
-                for name, tensor in rank.tensors.items()
-                if name not in duplicates
-            }
+            outputs[folder] = {name: cast(name, rank.tensors, dtype) for name in rank.tensors if name not in duplicates}
             if rank.folder != model.folder:
                 rank_folders[folder] = rank.folder
     stamp = _stamp(checkpoint.ranks[0].files[0])

@@ -52,7 +52,7 @@ def _describe(checkpoint: Checkpoint, share: Share) -> dict[str, Any]:
         "dtypes": {(dtype.names or [dtype.name])[0]: count for dtype, count in by_dtype.most_common()},
         "quantization": checkpoint.config.stored_method(routed=True) or None,
         "layers": len(share.stage_layers),
-        "experts": list(counts),
+        "experts": list(counts or share.experts.unlocated),
         "draft": share.has_draft,
         "tp_sizes": share.tp_sizes(),
         "ep_sizes": [n for n in range(1, min(slots, default=1) + 1) if not any(count % n for count in slots)],

@@ -9,9 +9,9 @@ from fd_loader.families import models
 from fd_loader.families.blocks import Model
 
 FAMILIES: dict[str, Callable[[Config], Model]] = {
-    "deepseek_v2": models.deepseek,
-    "deepseek_v3": models.deepseek,
-    "deepseek_v32": models.deepseek,
+    "deepseek_v2": models.deepseek_v2,
+    "deepseek_v3": models.deepseek_v3,
+    "deepseek_v32": models.deepseek_v32,
     "ernie4_5": models.ernie,
     "ernie4_5_moe": models.ernie,
     "ernie4_5_moe_vl": models.ernie_vl,
@@ -22,15 +22,26 @@ FAMILIES: dict[str, Callable[[Config], Model]] = {
     "llama": models.llama,
     "mistral": models.llama,
     "mixtral": models.mixtral,
-    "qwen2": models.llama,
-    "qwen2_moe": models.qwen_moe,
-    "qwen3": models.llama,
-    "qwen3_moe": models.qwen_moe,
-    "qwen3_vl_moe": models.qwen_moe,
+    "qwen2": models.qwen2,
+    "qwen2_moe": models.qwen2_moe,
+    "qwen3": models.qwen3,
+    "qwen3_moe": models.qwen3_moe,
+    "qwen3_vl_moe": models.qwen3_moe,
     "step3_text": models.step3,
     "step3_vl": models.step3_vl,
 }
 """By the config's `model_type`."""
+
+_GRANITE_STACKS = ("block_sparse_moe.input_linear", "block_sparse_moe.output_linear")
+_STEP_STACKS = ("moe.gate_proj", "moe.up_proj", "moe.down_proj")
+STACKS = {
+    "ergo": ("feed_forward.up_proj", "feed_forward.down_proj", "feed_forward.expert_output_norm"),
+    "granitemoehybrid": _GRANITE_STACKS,
+    "granitemoeshared": _GRANITE_STACKS,
+    "step3p5": _STEP_STACKS,
+    "step3p7": _STEP_STACKS,
+}
+"""For models of no family whose names do not show it: the modules that stack their experts."""
 
 
 def family_of(config: Config) -> str | None:
@@ -39,3 +50,16 @@ def family_of(config: Config) -> str | None:
         return config.text("model_type")
     stem = config.architecture.partition("For")[0].replace("_", "").lower()
     return next((name for name in FAMILIES if name.replace("_", "") == stem), None)
+
+
+def qkv_runs(config: Config, root: str | None, kv_heads: int) -> int | None:
+    """How many runs of Q, K and V follow one another in a fused matrix, or None if its writer's order is not known.
+
+    ERNIE's releases and FastDeploy store all of Q, then K, then V. PaddleFormers stores a run for each KV head, since
+    1.0 in the families below. Its other models, and PaddleNLP's, may do either.
+    """
+    version = config.text("paddleformers_version")
+    if kv_heads == 1 or root == "ernie." or not (version or config.get("paddlenlp_version")):
+        return 1
+    grouped = family_of(config) in ("ernie4_5", "ernie4_5_moe", "qwen2", "qwen3")
+    return kv_heads if grouped and version and not version.startswith("0.") else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
@@ -17,6 +18,16 @@ _OPTIONS = {
     "fastdeploy": ("dtype", "quantization", "arch", "machete", "lm_head_fp32", "moe_gate_fp32"),
     "trtllm": ("dtype", "embedding_axis"),
 }
+_FLAGS = ("unfuse", "pad_vocab", "machete", "lm_head_fp32", "moe_gate_fp32")
+
+
+def check_options(layout: str, options: Mapping[str, object]) -> None:
+    """Another layout's option may be given as None. One that no layout has is refused whatever its value."""
+    for name, value in options.items():
+        if name not in _OPTIONS[layout] and (value is not None or not any(name in own for own in _OPTIONS.values())):
+            raise LoaderError(f"the {layout} layout takes no {name}; it takes {listing(_OPTIONS[layout])}")
+        if name in _FLAGS and value not in (None, True, False):
+            raise LoaderError(f"{name} must be True or False, not {value!r}")
 
 
 def plan(
@@ -39,9 +50,7 @@ def plan(
     """
     if layout not in _OPTIONS:
         raise LoaderError(f"there is no layout {layout!r}; choose from {listing(_OPTIONS)}")
-    given = {"quantization": quantization, "arch": arch, **options}
-    if foreign := [name for name, value in given.items() if value is not None and name not in _OPTIONS[layout]]:
-        raise LoaderError(f"the {layout} layout takes no {listing(foreign)}; it takes {listing(_OPTIONS[layout])}")
+    check_options(layout, {"quantization": quantization, "arch": arch, **options})
     options = {name: value for name, value in options.items() if value is not None}
     opened = as_checkpoint(source)
     if layout == "fastdeploy":

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from fd_loader.errors import LoaderError
 from fd_loader.planning.share import Share
-from fd_loader.sharding.modules import InexactCutError, Kind
-from fd_loader.sharding.packing import cast
-from fd_loader.sharding.weights import Weight, apply, translate
+from fd_loader.sharding.modules import Kind
+from fd_loader.sharding.purposes import cast_all
+from fd_loader.sharding.weights import Weight, apply
 from fd_loader.tensor.blocks import block_type
 from fd_loader.tensor.dtypes import float_dtype
 from fd_loader.tensor.lazy import LazyTensor
@@ -30,8 +30,8 @@ def tensors(
     for weight in weights:
         parts = weight.parts if orientation is None else _oriented(share, weight, _INPUT_FIRST[orientation])
         for part, tensor in parts.items():
-            planned[weight.tensor_name(part)] = cast(part, tensor, wanted)
-    return planned
+            planned[weight.tensor_name(part)] = tensor
+    return planned if wanted is None else cast_all(planned, wanted)
 
 
 def _unfused(share: Share, weight: Weight) -> Iterator[Weight]:
@@ -40,18 +40,11 @@ def _unfused(share: Share, weight: Weight) -> Iterator[Weight]:
     if not module or module.stacked or len(module.outputs) == 1 or not module.outputs[0].name:
         yield weight
         return
-    axes = share.cutter.axes(weight)
-    oriented = replace(module, input_first=share.cutter.input_first(weight))
-    start = 0
-    for span in module.outputs:
-        try:
-            cut = translate(module, axes, "out", [range(start, start + span.size)])
-        except InexactCutError as error:
-            raise LoaderError(f"{weight} cannot be unfused: {error}") from None
+    oriented = replace(module, input_first=share.cutter.input_first(weight), runs=1)
+    for span, cut in zip(module.outputs, share.cutter.projections(weight), strict=True):
         part = weight.changed(replace(oriented, outputs=(span,)), apply(cut, weight.parts))
         part.name = f"{weight.name.rpartition('.')[0]}.{span.name}"
         yield part
-        start += span.size
 
 
 def _oriented(share: Share, weight: Weight, input_first: bool) -> dict[str, LazyTensor]:

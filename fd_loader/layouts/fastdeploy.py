@@ -5,6 +5,7 @@ The order of steps decides the bytes: cut for the rank, fuse, orient, quantize.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from fd_loader.quantize.recipe import Recipe
 from fd_loader.sharding.experts import require_equal_shares
 from fd_loader.sharding.modules import Kind
 from fd_loader.sharding.placement import Placement
+from fd_loader.sharding.purposes import ROUTING_BIAS, is_positional
 from fd_loader.sharding.weights import Weight
 from fd_loader.tensor.dtypes import FLOAT32, FLOATS, DType
 from fd_loader.tensor.filler import Filler
@@ -47,7 +49,7 @@ _QUIRKS = {
 _QKV = (["q_proj", "k_proj", "v_proj"], ["qkv_proj"])
 _UP_GATE = (["gate_proj", "up_proj"], ["up_gate_proj"], ["gate_up_proj"], ["w1", "w3"], ["input_linear"])
 _DOWN = (["down_proj"], ["w2"], ["output_linear"])
-_ROUTERS = ("mlp.gate", "block_sparse_moe.gate", "block_sparse_moe.router.layer")
+_ROUTERS = ("mlp.gate", "block_sparse_moe.gate", "block_sparse_moe.router.layer", "block_sparse_moe.router")
 
 _Pool = dict[str, Weight]
 """Weights that no parameter has taken yet."""
@@ -59,7 +61,7 @@ def share_for(checkpoint: Checkpoint, placement: Placement, recipe: Recipe) -> S
         raise LoaderError("FastDeploy has no pipeline stages, no attention or FFN roles, and no cut experts under EP")
     if recipe.kv_cache:
         checkpoint = checkpoint.with_kv_cache(recipe.kv_cache)
-    share = Share(checkpoint, placement, pad_vocab=True)
+    share = Share(checkpoint, placement, pad_vocab=True, qkv_end_to_end=True)
     require_equal_shares(placement, share.experts.counts)
     return share
 
@@ -87,6 +89,7 @@ class _Builder:
         self._share, self._recipe, self._quirks = share, recipe, quirks
         self._dtype = FLOATS[recipe.dtype]
         self._made: dict[str, LazyTensor] = {}
+        self._used: set[str] = set()
         self._linears: dict[str, LazyTensor] = {}
         self._pools: defaultdict[tuple[int | None, int | None], _Pool] = defaultdict(dict)
         for weight in share.weights:
@@ -94,7 +97,7 @@ class _Builder:
             routed = weight.module is not None and weight.module.routed
             key = weight.key.rpartition(".")[2] if routed else weight.key
             pool = self._pools[weight.layer, weight.expert]
-            if key in pool and not is_scale(weight):  # those of the scales' own file come last, and win
+            if key in pool and not is_scale(weight):  # copies of a scale are known to be equal
                 raise LoaderError(f"both {pool[key]} and {weight} would fill FastDeploy's {key}; remove one")
             pool[key] = weight
 
@@ -107,9 +110,21 @@ class _Builder:
             for layer in self._share.stage_layers:
                 self._layer(f"{root}.layers.{layer}", layer)
         self._quantize_linears()
-        if left := [weight for pool in self._pools.values() for weight in pool.values() if weight.has_matrix]:
+        if left := [name for weight in self._share.weights for name in self._unused(weight)]:
             raise LoaderError(f"FastDeploy's model has no parameter for {listing(left)}")
         return self._made
+
+    def _unused(self, weight: Weight) -> list[str]:
+        """Its tensors that hold weights, and that no parameter has taken."""
+        if is_scale(weight) and self._recipe.kv_cache != "float8_e4m3fn":
+            return []
+        names = (weight.tensor_name(part) for part in weight.parts if part not in ("k_scale", "v_scale"))
+        left = [name for name in names if name not in self._used and not is_positional(name)]
+        return [name for name in left if name.endswith("zero_point")] if is_scale(weight) else left
+
+    def _use(self, weight: Weight, part: str) -> LazyTensor:
+        self._used.add(weight.tensor_name(part))
+        return weight.parts[part]
 
     def _outside(self, root: str, top: _Pool) -> None:
         self._made[f"{root}.embed_tokens.embeddings.weight"] = self._matrix(self._take(top, None, ["embed_tokens"]))
@@ -132,8 +147,8 @@ class _Builder:
                 prefix, block, source = f"{root}.layers.{index}", f"{root}.layers.{index}.mtp_block", pool
                 keys = ("enorm", "hnorm", "eh_proj")
                 self._vector(f"{prefix}.shared_head.norm", pool, layer, "shared_head.norm")
-                pool.pop("embed_tokens", None)
-                pool.pop("shared_head.head", None)
+            for key in pool.keys() & {"embed_tokens", "shared_head.head"}:
+                self._used.update(pool[key].named())
             self._vector(f"{prefix}.enorm", source, layer, keys[0])
             self._vector(f"{prefix}.hnorm", source, layer, keys[1])
             joining = self._matrix(self._take(source, layer, [keys[2]]))
@@ -178,11 +193,12 @@ class _Builder:
         (router,) = self._take(pool, layer, *([key] for key in _ROUTERS))
         fp32 = self._quirks.router_fp32 or self._recipe.moe_gate_fp32
         self._made[f"{prefix}.mlp.gate.weight"] = self._matrix([router], FLOAT32 if fp32 else None).transpose()
-        holder = pool.pop("mlp.moe_statics", router)
-        wanted = holder is router or self._share.config.flag("moe_use_aux_free", default=True)
-        if wanted and (bias := holder.parts.get("e_score_correction_bias")):
-            row = bias if bias.ndim == 2 else bias.unsqueeze(0)
-            self._made[f"{prefix}.{self._quirks.routing_bias}"] = row.astype(FLOAT32)
+        holder = pool.get("mlp.moe_statics") or pool.get("mlp.gate.moe_statics") or router
+        if ROUTING_BIAS in holder.parts:
+            bias = self._use(holder, ROUTING_BIAS)
+            if holder is router or self._share.config.flag("moe_use_aux_free", default=True):
+                row = bias if bias.ndim == 2 else bias.unsqueeze(0)
+                self._made[f"{prefix}.{self._quirks.routing_bias}"] = row.astype(FLOAT32)
 
         slots = self._share.experts.slots(layer)
         for projection, spellings in (("up_gate_proj", _UP_GATE), ("down_proj", _DOWN)):
@@ -197,7 +213,7 @@ class _Builder:
                 self._made[name + suffix] = stack(stored[expert][suffix] for expert in slots)
 
     def _linear(self, name: str, weights: Sequence[Weight]) -> LazyTensor:
-        if biases := [weight.parts["bias"].astype(self._dtype) for weight in weights if "bias" in weight.parts]:
+        if biases := [self._use(weight, "bias").astype(self._dtype) for weight in weights if "bias" in weight.parts]:
             if len(biases) != len(weights):
                 raise LoaderError(f"{listing(weights)} are fused, and only some of them have a bias")
             # Where the inputs are cut, every rank adds the bias before the all-reduce sums them.
@@ -236,6 +252,8 @@ class _Builder:
         """The parameters have a place for every KV head, and the kernels index them by the rank's own."""
         config, dtype = self._share.config, self._dtype
         shape = (config.size("num_key_value_heads", config.size("num_attention_heads")),)
+        if math.prod(magnitudes.shape) > max(1, shape[0] // self._share.placement.tp_size):
+            raise LoaderError(f"{prefix}: cannot produce KV-cache scales for each channel, only for each head")
 
         def run(filler: Filler, scale: Array, out_scale: Array) -> None:
             scale[:] = np.float32(448) / np.resize(filler.fetch(magnitudes.astype(dtype)), shape).astype(FLOAT32)
@@ -246,7 +264,8 @@ class _Builder:
 
     def _vector(self, name: str, pool: _Pool, layer: int | None, key: str) -> None:
         (weight,) = self._take(pool, layer, [key])
-        self._made.update((f"{name}.{part}", tensor.astype(self._dtype)) for part, tensor in weight.parts.items())
+        for part in weight.parts.keys() & {"weight", "bias"}:
+            self._made[f"{name}.{part}"] = self._use(weight, part).astype(self._dtype)
 
     def _matrix(self, weights: Sequence[Weight], dtype: DType | None = None) -> LazyTensor:
         """The weights as one `[out, in]` matrix."""
@@ -259,6 +278,7 @@ class _Builder:
                 raise LoaderError(
                     f"{weight} is quantized already; load it in the checkpoint layout, or `dequantize` a GGUF first"
                 )
+            self._use(weight, "weight")
             yield (matrix.transpose() if self._share.cutter.input_first(weight) else matrix).astype(dtype)
 
     def _take(self, pool: _Pool, layer: int | None, *spellings: Sequence[str]) -> list[Weight]:

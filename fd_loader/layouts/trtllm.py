@@ -12,6 +12,7 @@ from fd_loader.layouts import checkpoint
 from fd_loader.planning.share import Share
 from fd_loader.sharding.modules import Kind, Span
 from fd_loader.sharding.placement import Placement
+from fd_loader.sharding.purposes import is_positional
 from fd_loader.tensor.copying import copy
 from fd_loader.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, DType, float_dtype
 from fd_loader.tensor.filler import Filler
@@ -110,7 +111,7 @@ class _Source:
         return tables
 
     def check_all_taken(self) -> None:
-        if left := [name for name in self._left if not name.endswith("rotary_emb.inv_freq")]:
+        if left := [name for name in self._left if not is_positional(name)]:
             raise LoaderError(f"TensorRT-LLM's DeepSeek-V2 has no place for {listing(left)}")
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fd_loader.planning.experts import is_stack
 from fd_loader.planning.share import Share
-from fd_loader.sharding.packing import ACTIVATION_SCALES
+from fd_loader.sharding.purposes import is_activation_scale, is_routing_bias
 from fd_loader.sharding.weights import Weight
 from fd_loader.tensor.lazy import LazyTensor
 
@@ -25,6 +25,7 @@ class Expert:
 
 def by_expert(share: Share, planned: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[Key, Expert]]:
     """The dense tensors and the experts of `planned`, which holds the share under the checkpoint's names."""
+    share.experts.check_located()
     dense = dict(planned)
     experts: dict[Key, Expert] = {}
     for weight in share.weights:
@@ -32,7 +33,7 @@ def by_expert(share: Share, planned: Mapping[str, LazyTensor]) -> tuple[dict[str
             continue
         for part in weight.parts:
             name = weight.tensor_name(part)
-            if part.endswith(ACTIVATION_SCALES):  # needed for tokens before they reach any expert
+            if is_activation_scale(name) or is_routing_bias(name):  # needed before a token reaches any expert
                 continue
             for number, block, tail, tensor in _members(share, weight, name, planned[name]):
                 expert = experts.setdefault((weight.layer, number), Expert(f"{block}.experts.{number}"))
@@ -50,7 +51,7 @@ def _members(share: Share, weight: Weight, name: str, tensor: LazyTensor) -> Ite
     if not rest:  # Granite and Step3 stack experts directly in the block
         block = weight.name.rpartition(".")[0]
         rest = name.removeprefix(f"{block}.")
-    slots = share.experts.slots(weight.layer)
+    slots = share.experts.in_stack(weight)
     if tensor.shape[:1] == (len(slots),):  # anything else is one scale for the whole stack
         for slot, number in enumerate(slots):
             yield number, block, rest, tensor.select(0, slot)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 
 from fd_loader.errors import LoaderError
-from fd_loader.sharding.modules import InexactCutError, Kind, Module
+from fd_loader.sharding.modules import InexactCutError, Kind, Module, UnknownOrderError
 from fd_loader.sharding.packing import MATRICES, Axes, Packing, ShapeError
 from fd_loader.sharding.weights import Cut, Weight, apply, translate
 from fd_loader.tensor.lazy import LazyTensor, pad
@@ -47,12 +48,52 @@ class Cutter:
         if (cut := self._cuts.get(key)) is None:
             try:
                 cut = self._cuts[key] = self._plan(weight, module, size, rank)
-            except InexactCutError as error:
-                raise InexactCutError(f"{weight}: {error}") from None
+            except (InexactCutError, UnknownOrderError) as error:
+                raise type(error)(f"{weight}: {error}") from None
         parts = apply(cut, weight.parts)
         if module.bias_once and rank and (bias := parts.get("bias")):
             parts["bias"] = pad(bias.narrow(0, 0, 0), 0, bias.shape[0])
         return weight.changed(self._local(module, size, rank), parts)
+
+    def check(self, weight: Weight) -> None:
+        """Refuse a shape that contradicts the config. Packed forms are many, and are looked into only to be cut."""
+        module = weight.module
+        if (
+            module is None
+            or weight.lacks_rule
+            or module.kind is Kind.ROUTER
+            or not module.size("out") + module.size("in")
+        ):
+            return
+        plain = {part: tensor for part, tensor in weight.parts.items() if part in ("weight", "bias")}
+        if module.kind is Kind.WHOLE:
+            for part, tensor in plain.items():
+                if tensor.shape != (size := module.size("out"),):
+                    name = weight.tensor_name(part)
+                    raise ShapeError(f"{name} has shape {tensor.shape}, which does not fit the config's size of {size}")
+        elif module.kind is Kind.PER_HEAD or self._packing.shows_shape(weight.parts):
+            checked = weight if module.kind is Kind.PER_HEAD else weight.changed(module, plain)
+            self.axes(
+                checked
+                if self.is_whole(checked)
+                else checked.changed(self._local(module, *self._stored), checked.parts)
+            )
+
+    def projections(self, weight: Weight) -> list[Cut]:
+        """For each projection of a fused weight, the indices that hold it."""
+        module, axes = weight.module, self.axes(weight)
+        assert module
+        try:
+            return [translate(module, axes, "out", module.locate("out", n)) for n in range(len(module.outputs))]
+        except (InexactCutError, UnknownOrderError) as error:
+            raise LoaderError(f"{weight} cannot be unfused: {error}") from None
+
+    def end_to_end(self, weight: Weight) -> Weight:
+        """A fused weight with all of Q, then K, then V, in whatever order its writer stored them."""
+        assert weight.module
+        cuts = self.projections(weight)
+        joined = {part: (axis, [run for cut in cuts for run in cut[part][1]]) for part, (axis, _) in cuts[0].items()}
+        return weight.changed(replace(weight.module, runs=1), apply(joined, weight.parts))
 
     def input_first(self, weight: Weight) -> bool:
         """Whether the matrix is stored `[in, out]`. A square one follows the checkpoint's others."""

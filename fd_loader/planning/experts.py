@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from itertools import accumulate
@@ -12,12 +13,15 @@ from fd_loader.errors import LoaderError, listing
 from fd_loader.planning.survey import Bank, Section, Survey
 from fd_loader.sharding.experts import layer_map, local_experts, runs
 from fd_loader.sharding.modules import Kind
-from fd_loader.sharding.packing import ACTIVATION_SCALES
 from fd_loader.sharding.placement import Placement
+from fd_loader.sharding.purposes import is_activation_scale, is_routing_bias
 from fd_loader.sharding.weights import Weight
+from fd_loader.tensor.blocks import block_type
+from fd_loader.tensor.dtypes import FLOATS
 from fd_loader.tensor.lazy import take
 
-_SHARED_ENDINGS = tuple(f".{part}" for part in ACTIVATION_SCALES)
+_ROUTES = re.compile(r"expert|moe|router|gate_inp|\.gate$")
+_ALL_EXPERTS = "load it with ep_size 1, and no expert map or redundant experts"
 
 
 class Experts:
@@ -35,71 +39,143 @@ class Experts:
         self.counts = (stated or _count(section.banks, stacks, routers)) if self.layers else ()
         self._ends = list(accumulate(self.counts))
         self._slots = cache(lambda row: local_experts(placement, self.counts, row))
+        hidden = survey.no_rules and not self.layers and any(_ROUTES.search(w.name) for w in section.weights)
+        self.unlocated = stated if hidden else ()
+        """The experts that the config states, if no rule finds them. A dense model may state some and route nothing."""
+        for bank in section.banks:
+            self._check_bank(bank)
+        for weight in stacks:
+            if self._chooses or not weight.lacks_rule:
+                self._check_stack(weight)
         for router in routers:
-            if router.layer not in self.layers and "weight" in router.parts and self._chooses:
-                raise LoaderError(f"layer {router.layer} has a router, {router}, and none of its experts")
+            self._check_router(router)
+        if self._chooses:
+            for weight in section.weights:
+                if not is_stack(weight) and self._may_hold_experts(weight):
+                    raise survey.no_rule(weight, "whether it stacks the experts", _ALL_EXPERTS)
+            self.check_located()
 
     def slots(self, layer: int | None) -> list[int]:
         """The expert in each of this rank's slots."""
         return self._slots(layer_map(self._placement, layer or 0, self.layers, self._survey.config.layers))
+
+    def in_stack(self, weight: Weight) -> list[int]:
+        """The experts that this rank keeps of a stacked weight, slot by slot."""
+        return [number for number in self.slots(weight.layer) if number in self._stacked_numbers(weight)]
 
     def group(self, number: int) -> int:
         """Text and vision experts are numbered in one sequence, and are groups of their own."""
         return bisect_right(self._ends, number)
 
     def owned(self, bank: Bank) -> list[int]:
-        """The rank's experts, each once, when none is found to lack a tensor."""
-        if (last := bank.members.last) >= self._ends[-1]:
-            raise LoaderError(f"{bank.prefix}{last} is beyond the {self._ends[-1]} experts of the config")
-        owned = sorted(set(self.slots(bank.layer)))
-        if short := [number for number in owned if number not in bank.members.complete]:
-            self._check_complete(bank, short)
-        return owned
+        """The rank's experts, each once."""
+        return sorted(set(self.slots(bank.layer)))
+
+    def samples(self, bank: Bank) -> list[int]:
+        """In each group, one expert for each set of tensors that its experts have."""
+        samples = []
+        for numbers in bank.members.forms.values():
+            firsts = {bisect_left(numbers, start) for start in (0, *self._ends[:-1])}
+            samples += [numbers[index] for index in sorted(firsts) if index < len(numbers)]
+        return samples
 
     def others_scales(self, bank: Bank, owned: Collection[int]) -> Iterator[Weight]:
         """Every rank needs all experts' activation scales."""
-        if any(f".{tail}".endswith(_SHARED_ENDINGS) for tail in bank.members.tails):
+        if any(map(is_activation_scale, bank.members.tails)):
             for number in bank.members.keys() - owned:
                 for weight in self._survey.expert(bank, number, self.group(number)):
-                    if scales := {part: weight.parts[part] for part in ACTIVATION_SCALES if part in weight.parts}:
-                        yield weight.changed(None, scales)
+                    parts = [part for part in weight.parts if is_activation_scale(weight.tensor_name(part))]
+                    if parts:
+                        yield weight.changed(None, {part: weight.parts[part] for part in parts})
 
-    def _check_complete(self, bank: Bank, numbers: Sequence[int]) -> None:
-        fullest = [_fullest(bank, range(end - count, end)) for count, end in zip(self.counts, self._ends, strict=True)]
-        for number in numbers:
-            tails, expected = set(bank.members.get(number, ())), fullest[self.group(number)]
-            if tails < expected or (not tails and self._chooses):
-                absent = [f"{bank.prefix}{number}.{tail}" for tail in sorted(expected - tails)]
-                raise LoaderError(
-                    f"this rank holds expert {number}, and the checkpoint lacks {listing(absent) or 'it'}"
-                )
-
-    def from_stack(self, weight: Weight) -> Weight:
-        """The rank's slots of a stacked weight, in order."""
-        if not self._chooses:
+    def own_part(self, weight: Weight) -> Weight:
+        """The rank's slots of a stacked weight, in order. Any other weight is whole."""
+        if not (self._chooses and is_stack(weight)):
             return weight
-        kept = runs(self.slots(weight.layer))
-        parts = dict(weight.parts)
-        for part, tensor in parts.items():
-            if part.endswith(ACTIVATION_SCALES) or (tensor.shape in ((), (1,))):
-                continue
-            if tensor.shape[0] != self._ends[-1]:
-                raise LoaderError(
-                    f"{weight.tensor_name(part)} has shape {tensor.shape}, and should stack {self._ends[-1]} experts"
+        first = self._stacked_numbers(weight).start
+        kept = runs(number - first for number in self.in_stack(weight))
+        chosen = {part: take(weight.parts[part], 0, kept) for part in shared_out(weight)}
+        return weight.changed(weight.module, weight.parts | chosen)
+
+    def check_located(self) -> None:
+        if self.unlocated:
+            raise LoaderError(
+                f"no rule says which tensors hold the {sum(self.unlocated)} experts of the config "
+                f"({self._survey.no_rules}); {_ALL_EXPERTS}"
+            )
+
+    def _may_hold_experts(self, weight: Weight) -> bool:
+        if ".experts." in f"{weight.name}.":
+            return bool(shared_out(weight))
+        if weight.module or (weight.layer is None and self._survey.root is not None):
+            return False
+        counts = set(self.counts or self._survey.config.experts)
+        shapes = [[size for size in tensor.shape if size > 1] for tensor in weight.parts.values()]
+        return any(len(shape) > 2 and not counts.isdisjoint(shape) for shape in shapes)
+
+    def _stacked_numbers(self, weight: Weight) -> range:
+        """A family's stack holds one group."""
+        if weight.lacks_rule or not weight.module or weight.module.group >= len(self.counts):
+            return range(self._ends[-1])
+        return range((end := self._ends[weight.module.group]) - self.counts[weight.module.group], end)
+
+    def _check_stack(self, weight: Weight) -> None:
+        count = len(self._stacked_numbers(weight))
+        for part in shared_out(weight):
+            if (shape := weight.parts[part].shape)[0] != count:
+                raise LoaderError(f"{weight.tensor_name(part)} has shape {shape}, and should stack {count} experts")
+
+    def _check_bank(self, bank: Bank) -> None:
+        """No expert is absent, or has only some of the tensors of another in its group."""
+        members, total = bank.members, self._ends[-1]
+        if members.last >= total:
+            raise LoaderError(f"{bank.prefix}{members.last} is beyond the {total} experts of the config")
+        # An unknown family's count need not hold for each layer, unless this rank is to choose by it.
+        count = members.last + 1 if self._survey.no_rules and not self._chooses else total
+        absent = [] if len(members) == count else [next(n for n in range(count) if n not in members)]
+        samples = self.samples(bank)
+        for number in absent + samples:
+            tails = set(members.get(number, ()))
+            peers = [set(members[other]) for other in samples if self.group(other) == self.group(number)]
+            if fuller := next((each for each in peers if tails < each), None if tails else {"*"}):
+                names = listing(f"{bank.prefix}{number}.{tail}" for tail in sorted(fuller - tails))
+                raise LoaderError(f"the checkpoint lacks {names}; restore the model's files")
+
+    def _check_router(self, router: Weight) -> None:
+        assert router.module
+        if router.layer not in self.layers:
+            raise LoaderError(f"layer {router.layer} has a router, {router}, and none of its experts")
+        count, width = self.counts[min(router.module.group, len(self.counts) - 1)], router.module.size("in")
+        for part, tensor in router.parts.items():
+            if part == "weight":
+                packing = block.values if (block := block_type(tensor.dtype)) else 1
+                quantized = not block and tensor.dtype not in FLOATS.values()
+                fits = (
+                    count in tensor.shape if quantized else tensor.shape in {(count, width // packing), (width, count)}
                 )
-            parts[part] = take(tensor, 0, kept)
-        return weight.changed(weight.module, parts)
+            else:
+                rows = len(router.module.holds)
+                fits = not part.endswith("bias") or tensor.shape in {(rows, count), (rows * count,)}
+            if not fits:
+                raise LoaderError(
+                    f"{router.tensor_name(part)} has shape {tensor.shape}, which does not fit {count} experts"
+                    + (f" and the config's hidden size of {width}" if part == "weight" else "")
+                )
 
 
 def is_stack(weight: Weight) -> bool:
-    """Whether it stacks all experts. A scale that they share is named like such a weight, and is none."""
+    """Whether it stacks experts. A scale that they share is named like such a weight, and is none."""
     return bool(weight.module and weight.module.stacked) and any(tensor.ndim > 1 for tensor in weight.parts.values())
 
 
-def _fullest(bank: Bank, numbers: range) -> set[str]:
-    """The tensors of the expert that has the most, which show what its peers should have."""
-    tails = max([bank.members.get(number, []) for number in numbers], key=len)
-    return set(tails)
+def shared_out(weight: Weight) -> list[str]:
+    """The parts of a stacked weight that ranks share out. All ranks need the others whole."""
+    return [
+        part
+        for part, tensor in weight.parts.items()
+        if tensor.shape not in ((), (1,))
+        and not (is_activation_scale(name := weight.tensor_name(part)) or is_routing_bias(name))
+    ]
 
 
 def _count(banks: Sequence[Bank], stacks: Sequence[Weight], routers: Sequence[Weight]) -> tuple[int]:

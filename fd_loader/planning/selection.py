@@ -49,11 +49,17 @@ class Selection:
         first, last = self._placement.pp_rank == 0, self._placement.pp_rank == self._placement.pp_size - 1
         if first and last:
             return True
-        if self._survey.no_rules:
-            raise self._survey.no_rule(weight, "which stage it belongs to", "load it with pp_size 1")
-        if weight.key == "embed_tokens":
+        if weight.key == "embed_tokens" and weight.module:
             return first or (last and self.tied)
-        return last if weight is self.head or weight.name == f"{self._survey.root}norm" else first
+        if weight.key in ("norm", "lm_head") and weight.module:
+            return last
+        if weight.module and weight.module.layers == "draft":
+            return int(weight.name.rpartition(".")[2]) not in self._elsewhere
+        if self._survey.in_tower(weight):
+            return first
+        if weight.suits_every_rank and not self._survey.no_rules:
+            return True
+        raise self._survey.no_rule(weight, "which stage it belongs to", "load it with pp_size 1")
 
     def _has_role(self, weight: Weight) -> bool:
         role = self._placement.role
@@ -64,6 +70,6 @@ class Selection:
         # What the family does not list belongs to the block that it lies in.
         block = weight.key.partition(".")[0]
         for key, module in self._survey.model.layer.items():
-            if key.partition(".")[0] == block:
+            if key.partition(".")[0] == block and not self._survey.no_rules:
                 return module.role in ("all", role)
         raise self._survey.no_rule(weight, "which role it belongs to", 'load it with role "all"')

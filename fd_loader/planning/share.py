@@ -8,13 +8,14 @@ from functools import cached_property
 
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.errors import LoaderError, listing
+from fd_loader.planning.completeness import Completeness
 from fd_loader.planning.cutter import Cutter, distinct
-from fd_loader.planning.experts import Experts, is_stack
-from fd_loader.planning.kv_scales import check_heads, check_scales, is_scale, scales_from_file
+from fd_loader.planning.experts import Experts
+from fd_loader.planning.kv_scales import check_scales, is_scale, scales_from_file
 from fd_loader.planning.selection import Selection
 from fd_loader.planning.survey import Bank, Section, Survey
 from fd_loader.sharding.modules import InexactCutError, Kind
-from fd_loader.sharding.packing import Packing
+from fd_loader.sharding.packing import Packing, ShapeError
 from fd_loader.sharding.placement import Placement
 from fd_loader.sharding.weights import Weight
 from fd_loader.tensor.lazy import concat, pad
@@ -34,6 +35,7 @@ class Share:
         *,
         pad_vocab: bool = False,
         whole_experts: bool = False,
+        qkv_end_to_end: bool = False,
         survey: Survey | None = None,
     ) -> None:
         self.checkpoint = checkpoint = _draft_folder(checkpoint) if placement.draft else checkpoint
@@ -41,6 +43,7 @@ class Share:
         self.config = checkpoint.config
         self.placement = placement
         self._pad_vocab = pad_vocab
+        self._qkv_end_to_end = qkv_end_to_end
         rank = checkpoint.rank(placement.tp_size, placement.tp_rank)
         self.file_scales = scales_from_file(self.config, rank.folder, checkpoint.folder)
         tensors = {**rank.tensors, **self.file_scales} if self.file_scales else rank.tensors
@@ -49,14 +52,14 @@ class Share:
         self.experts = Experts(self.survey, section, placement)
         self._selection = Selection(self.survey, section, placement)
         self.stage_layers = self._selection.stage_layers
-        check_scales(checkpoint, section.weights, self._selection.layers, self.file_scales)
-        self._check_head()
+        if survey is None:  # or an earlier share has made these checks, which are the same for every rank
+            Completeness(self.survey, section, self.experts, checkpoint.folder).check()
+            self._check_head()
+            check_scales(self.survey, section, checkpoint, placement)
         self.selected = list(self._select())
         stored = (placement.tp_size, placement.tp_rank) if len(checkpoint.ranks) > 1 else (1, 0)
         self.cutter = Cutter(Packing(self.config), self.selected, stored)
-        check_heads(self.cutter, self.selected)
-        if checkpoint.cut_ahead and len(checkpoint.ranks) == 1:
-            self._check_whole()
+        self._check_shapes()
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -84,7 +87,7 @@ class Share:
         if routed and self._whole_experts:
             return weight
         if module is None or weight.lacks_rule:
-            if size > 1 and len(self.checkpoint.ranks) == 1 and weight.has_matrix:
+            if size > 1 and len(self.checkpoint.ranks) == 1 and not weight.suits_every_rank:
                 raise self.survey.no_rule(weight, f"how to cut it for {size} ranks", "load it with tp_size 1")
             return weight
         if placement.sequence_parallel and module.whole_with_sequences:
@@ -92,7 +95,8 @@ class Share:
                 size, rank = 1, 0
         if self._pad_vocab and module.kind in (Kind.EMBEDDING, Kind.HEAD):
             weight = self._padded(weight, size)
-        return self.cutter.cut(weight, size, rank)
+        weight = self.cutter.cut(weight, size, rank)
+        return self.cutter.end_to_end(weight) if self._qkv_end_to_end and module.runs != 1 else weight
 
     def tp_sizes(self) -> list[int]:
         """The tensor-parallel sizes for which every weight of this share can be cut."""
@@ -113,6 +117,11 @@ class Share:
     def _section(self) -> Section:
         draft = self.placement.draft
         section = self.survey.draft if draft else self.survey.main
+        if surplus := self.survey.surplus_layers():
+            raise LoaderError(
+                f"{self.checkpoint.folder} has layer {listing(surplus)}, which is no draft (MTP) block, and its config "
+                f"has num_hidden_layers {self.config.get('num_hidden_layers')}; use the config of these weights"
+            )
         if _holds_weights(section):
             return section
         way_out = "; load its draft block with draft=True" if self.has_draft and not draft else ""
@@ -129,19 +138,17 @@ class Share:
                 "restore the tensor, or set the flag if the head is the embedding"
             )
 
-    def _check_whole(self) -> None:
-        """A lone `rank0` is the whole model, unless its shapes show that the other ranks were lost."""
-        for weight in distinct(self.selected):
-            if weight.module and weight.module.cut and "weight" in weight.parts:
-                try:
-                    self.cutter.input_first(weight)
-                except LoaderError as error:
-                    raise LoaderError(
-                        f"{self.checkpoint.folder} has only rank 0, and lacks the others: {error}"
-                    ) from None
+    def _check_shapes(self) -> None:
+        try:
+            for weight in distinct(self.selected):
+                self.cutter.check(weight)
+        except ShapeError as error:
+            if self.checkpoint.cut_ahead and len(self.checkpoint.ranks) == 1:
+                raise LoaderError(f"{self.checkpoint.folder} has only rank 0, and lacks the others: {error}") from None
+            raise
 
     def _select(self) -> Iterator[Weight]:
-        yield from map(self._resolved, self._selection.weights())
+        yield from map(self.experts.own_part, self._selection.weights())
         for bank in self._selection.banks():
             owned = self.experts.owned(bank)
             yield from self._own_experts(bank, owned)
@@ -150,15 +157,6 @@ class Share:
     def _own_experts(self, bank: Bank, numbers: list[int]) -> Iterator[Weight]:
         for number in numbers:
             yield from self.survey.expert(bank, number, self.experts.group(number))
-
-    def _resolved(self, weight: Weight) -> Weight:
-        if is_stack(weight):
-            return self.experts.from_stack(weight)
-        maybe_in_layer = weight.layer is not None or not self.survey.family
-        if weight.module is None and self.placement.ep_size > 1 and maybe_in_layer:
-            if any(tensor.ndim == 3 and tensor.shape[:1] == self.config.experts for tensor in weight.parts.values()):
-                raise self.survey.no_rule(weight, "whether it stacks the experts", "load it with ep_size 1")
-        return weight
 
     def _padded(self, weight: Weight, size: int) -> Weight:
         """FastDeploy pads the embedding always, and the head only when the ranks do not divide it."""

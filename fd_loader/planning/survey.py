@@ -5,29 +5,32 @@ from __future__ import annotations
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import accumulate
 
-from fd_loader.checkpoint.config import Config, MissingKeyError
+from fd_loader.checkpoint.config import MOST_COUNT, Config, MissingKeyError
 from fd_loader.errors import LoaderError
-from fd_loader.families import FAMILIES, family_of
+from fd_loader.families import FAMILIES, STACKS, family_of, qkv_runs
 from fd_loader.families.blocks import Model, Modules
 from fd_loader.sharding.modules import Kind, Module
 from fd_loader.sharding.weights import Weight
 from fd_loader.tensor.lazy import LazyTensor
 
 KV_SCALE_KEYS = ("self_attn.cachek_", "self_attn.cachev_")
-"""What the names of KV-cache scales start with, within a layer."""
+"""What FastDeploy's names for KV-cache scales start with, within a layer. They may have any prefix."""
 
-_LAYER = re.compile(r"((?:.*?\.)?)(layers|mtp_block)\.([0-9]{1,9})\.(.*)", re.DOTALL)
+_LAYER = re.compile(r"((?:.*?\.)?)(layers|mtp_block|blk)\.([0-9]{1,9})\.(.*)", re.DOTALL)
+_EMBEDDING = re.compile(r"((?:.*\.)?)embed_tokens\.\w+", re.DOTALL)
+_DRAFT_MARKS = ("eh_proj", "enorm", "hnorm")
 _NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")
 _DRAFT_ONLY = re.compile(r"(?:^|\.)mtp(?:_emb_norm|_hidden_norm|_linear_proj)?\.")
 _JOINED_PARTS = {
     "bias": "bias",
     "blocks": "blocks",
     "scales": "scales",
+    **{part: part for part in ("weight_scale", "weight_scale_inv", "weight_scale_2", "input_scale")},
     "scale": "weight_scale",
     "scale_inv": "weight_scale_inv",
 }
@@ -52,8 +55,10 @@ class Members(dict[int, list[str]]):
                 raise LoaderError(f"a tensor named *.experts.{rest} spells expert {int(number)} as {number}; rename it")
         self.last = max(self, default=0)
         self.tails = set[str]().union(*self.values())
-        most = max(map(len, self.values()), default=0)
-        self.complete = {number for number, tails in self.items() if len(tails) == most}
+        self.forms: defaultdict[frozenset[str], list[int]] = defaultdict(list)
+        """The experts that have each set of tensors."""
+        for expert in sorted(self):
+            self.forms[frozenset(self[expert])].append(expert)
 
 
 @dataclass
@@ -81,22 +86,27 @@ class Survey:
     def __init__(self, tensors: Mapping[str, LazyTensor], config: Config) -> None:
         self.tensors = tensors
         self.config = config
-        self.family = family_of(config)
-        self.model = Model({})
+        banks, others = _banks(tensors)
+        self.root = _root(others)
+        # Some models borrow another's class, and rename all its tensors.
+        borrowed = self.root is None and config.text("model_type") not in ("", *FAMILIES)
+        self.family = None if borrowed else family_of(config)
         self.no_rules = ""
         """Why the model has no rules, if it has none."""
         try:
             if self.family:
-                self.model = FAMILIES[self.family](config)
+                self.model = _with_writers_order(FAMILIES[self.family](config), config, self.root)
             else:
                 self.no_rules = f"model_type {config.text('model_type')!r} in {config.origin} is of no known family"
         except MissingKeyError as error:
             self.no_rules = str(error)
+        if self.no_rules:
+            self.model = Model(dict.fromkeys(STACKS.get(config.text("model_type"), ()), _STACKED_BY_NAME))
         self.main, self.draft = Section(), Section()
         self._layers = config.layers
         self._spellings: dict[tuple[str, str, int], str] = {}
         self._in_layer = cache(lambda rest: _parse(rest, self.model.layer))
-        self._sort()
+        self._sort(banks, others)
 
     def expert(self, bank: Bank, number: int, group: int) -> Iterator[Weight]:
         """The weights of one expert."""
@@ -116,40 +126,42 @@ class Survey:
                 found += self.expert(bank, number, bisect_right(ends, number))
         return {weight.name: weight for weight in found}
 
+    def in_tower(self, weight: Weight) -> bool:
+        return not set(self.model.towers).isdisjoint(weight.name.split("."))
+
     def no_rule(self, weight: Weight, question: str, way_out: str) -> LoaderError:
         reason = self.no_rules or f"the {self.family} family has no such tensor"
         return LoaderError(f"{weight}: no rule says {question} ({reason}); {way_out}")
 
-    def _sort(self) -> None:
-        rests: defaultdict[str, list[str]] = defaultdict(list)
-        others = []
-        for name in self.tensors:  # the one loop over every rank's tensors: no regular expressions here
-            head, _, rest = name.partition(".experts.")
-            if rest:
-                rests[head].append(rest)
-            else:
-                others.append(name)
-        shared = cache(Members)
-        banks = {f"{head}.experts.": shared(frozenset(own)) for head, own in rests.items()}
-        others += [prefix + rest for prefix, members in banks.items() for rest in members.strays]
+    def surplus_layers(self) -> list[int]:
+        """The layers after the config's last that are no draft, nor cut off on purpose by `remove_tail_layer`."""
+        stated = self.config.size("num_hidden_layers", 0)
+        items = [(w.name, w.key, w.layer) for w in self.draft.weights if not w.key.startswith(KV_SCALE_KEYS)]
+        items += [(bank.prefix, bank.key, bank.layer) for bank in self.draft.banks]
+        beyond = {
+            n for name, _, n in items if n is not None and not _DRAFT_ONLY.search(name) and "mtp_block." not in name
+        }
+        drafts = {layer for _, key, layer in items if key in _DRAFT_MARKS}
+        if self.no_rules:  # its draft may be made of anything
+            drafts.update(range(stated, stated + min(self.config.draft_layers, MOST_COUNT)))
+        return sorted(layer for layer in beyond - drafts if layer >= stated)
 
-        # Vision and audio towers number their layers too. The decoder's are those beside its embedding.
-        embeddings = [name for name in others if name.endswith("embed_tokens.weight") and not _LAYER.match(name)]
-        self.root = embeddings[0].removesuffix("embed_tokens.weight") if embeddings else None
-
+    def _sort(self, banks: Mapping[str, Members], others: list[str]) -> None:
         for prefix, members in banks.items():
             if members:
-                section, layer, key = self._place(prefix)
+                section, layer, key = self.place(prefix)
                 section.banks.append(Bank(prefix, key, layer, members))
         found: dict[str, Weight] = {}
         for name in others:
-            section, layer, rest = self._place(name)
+            section, layer, rest = self.place(name)
             count = len(found)
             weight = self._add(found, name, self._outside(name) if layer is None else self._in_layer(rest), layer)
             if len(found) > count:
                 section.weights.append(weight)
+        for section in (self.main, self.draft):
+            _confirm_stacks(section.weights)
 
-    def _place(self, name: str) -> tuple[Section, int | None, str]:
+    def place(self, name: str) -> tuple[Section, int | None, str]:
         """A name's section, its layer, and the rest of it."""
         section = self.draft if _DRAFT_ONLY.search(name) else self.main
         found = _LAYER.match(name)
@@ -160,7 +172,7 @@ class Survey:
             raise LoaderError(f"the checkpoint has both {prefix}{kind}.{first} and {prefix}{kind}.{number}; remove one")
         if kind == "mtp_block" or section is self.draft:
             return self.draft, int(number), rest
-        if self.root not in (None, prefix) and not rest.startswith(KV_SCALE_KEYS):
+        if self.root not in (None, prefix) and (kind, prefix) != ("blk", "") and not rest.startswith(KV_SCALE_KEYS):
             return self.main, None, name
         beyond = 0 < self._layers <= int(number) and (self.family or self.root is not None)
         return self.draft if beyond else self.main, int(number), rest
@@ -171,7 +183,9 @@ class Survey:
         for first in range(len(words)):
             rest = ".".join(words[first:])
             for spelled in (rest, _NUMBER.sub("*", rest)):
-                if (parsed := _parse(spelled, self.model.top))[1]:
+                parsed = _parse(spelled, self.model.top)
+                # A tower may have a `norm` too.
+                if parsed[1] and (parsed[0] not in ("embed_tokens", "norm") or self.root in (None, name[: -len(rest)])):
                     return parsed
         return _parse(name, {})
 
@@ -187,6 +201,47 @@ class Survey:
         return weight
 
 
+def _banks(names: Iterable[str]) -> tuple[dict[str, Members], list[str]]:
+    """The numbered experts under each prefix, and all other names."""
+    rests: defaultdict[str, list[str]] = defaultdict(list)
+    others = []
+    for name in names:  # the one loop over every rank's tensors: no regular expressions here
+        head, _, rest = name.partition(".experts.")
+        if rest:
+            rests[head].append(rest)
+        else:
+            others.append(name)
+    shared = cache(Members)
+    banks = {f"{head}.experts.": shared(frozenset(own)) for head, own in rests.items()}
+    return banks, others + [prefix + rest for prefix, members in banks.items() for rest in members.strays]
+
+
+def _with_writers_order(model: Model, config: Config, root: str | None) -> Model:
+    fused = model.layer.get(name := "self_attn.qkv_proj")
+    if not fused or not fused.cut:
+        return model
+    return replace(
+        model, layer=model.layer | {name: replace(fused, runs=qkv_runs(config, root, fused.outputs[1].count))}
+    )
+
+
+def _root(names: list[str]) -> str | None:
+    """The decoder's prefix. Vision and audio towers number their layers too, but the decoder's lie by its embedding."""
+    embeddings = [name for name in names if "embed_tokens." in name and not _LAYER.match(name)]
+    roots = [found[1] for found in map(_EMBEDDING.fullmatch, embeddings) if found]
+    with_layers = (root for root in roots if any(name.startswith(f"{root}layers.") for name in names))
+    return next(with_layers, roots[0]) if roots else None
+
+
+def _confirm_stacks(weights: list[Weight]) -> None:
+    """A name is not enough: a layer stacks experts only if it has a stack of matrices. DBRX's lie end to end in one."""
+    stacked = [weight for weight in weights if weight.module and weight.module.stacked]
+    layers = {weight.layer for weight in stacked if any(tensor.ndim > 2 for tensor in weight.parts.values())}
+    for weight in stacked:
+        if weight.module is _STACKED_BY_NAME and weight.layer not in layers:
+            weight.module = None
+
+
 _Parsed = tuple[str, Module | None, str, str]
 """The key, the module, the part, and the end of the name that spells the part."""
 
@@ -200,5 +255,6 @@ def _parse(name: str, modules: Modules) -> _Parsed:
     for ending, joined in _JOINED_PARTS.items():
         if (stem := name.removesuffix(f"_{ending}")) in modules:
             return stem, modules[stem], joined, f"_{ending}"
-    module = _STACKED_BY_NAME if ".experts." in f".{name}" and ".experts.#" not in name else None
+    by_name = (".experts." in f".{name}" and ".experts.#" not in name) or key.endswith("_exps")  # the last is GGUF's
+    module = _STACKED_BY_NAME if by_name else None
     return (key, module, part, f".{part}") if dot and part else (name, module, "weight", "")

@@ -20,6 +20,13 @@ INTEGER_METHODS = ("wint8", "wint4")
 METHODS = (*INTEGER_METHODS, "block_wise_fp8", "wfp8afp8")
 Quantization = str | Mapping[str, Any] | None
 
+_KEYS = (
+    *("quantization", "quant_method", "dense_quant_type", "moe_quant_type", "kv_cache_quant_type"),
+    *("ignore", "modules_to_not_convert", "weight_block_size"),
+    # FastDeploy reads these for methods and models that we refuse.
+    *("image_moe_quant_type", "is_channel_wise", "has_zero_point", "is_permuted", "hadamard_block_size"),
+    *("moe_dynamic_quant", "is_quantized", "is_moe_quantized"),
+)
 _INTERLEAVED_ARCHS = (75, 80, 86, 89, 90)
 _MACHETE_ARCH = 90
 _UE8M0_FROM = 100
@@ -70,6 +77,8 @@ class Recipe:
             foreign = f"wint weights for arch {arch} (only for {listing(_INTERLEAVED_ARCHS)})"
         if blocks and arch >= _UE8M0_FROM:
             foreign = f"the ue8m0 scales that block_wise_fp8 has on arch {arch}"
+        if blocks and set(settings.sizes("weight_block_size", 128)) != {128}:
+            foreign = f"block_wise_fp8 in blocks of {settings.get('weight_block_size')} (only of 128)"
         uses_machete = machete and arch == _MACHETE_ARCH and dense in INTEGER_METHODS
         return cls(
             dense or None,
@@ -108,6 +117,8 @@ def _settings(config: Config, quantization: Quantization) -> Config:
         quantization = {}
     elif not isinstance(quantization, Mapping):
         quantization = {"quantization": quantization}
+    if unknown := [key for key in quantization if key not in _KEYS]:
+        raise LoaderError(f"the quantization config has no key {listing(unknown)}; it takes {listing(_KEYS, 20)}")
     ernie = (config.architecture or config.text("model_type")).lower().startswith("ernie")
     if ernie and quantization == {"quantization": "wint4"}:
         quantization = {"dense_quant_type": "wint8", "moe_quant_type": "wint4"}

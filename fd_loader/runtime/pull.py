@@ -16,8 +16,9 @@ from fd_loader.planning.cutter import Cutter
 from fd_loader.planning.survey import Survey
 from fd_loader.runtime import paddle_side
 from fd_loader.sharding.modules import InexactCutError, Kind, Module, Side, Span
-from fd_loader.sharding.packing import MATRICES, Packing, cast
+from fd_loader.sharding.packing import MATRICES, Packing
 from fd_loader.sharding.placement import Placement
+from fd_loader.sharding.purposes import cast, cast_all
 from fd_loader.sharding.weights import Weight, fuse
 from fd_loader.tensor.dtypes import float_dtype
 from fd_loader.tensor.lazy import LazyTensor, as_lazy
@@ -62,7 +63,7 @@ class Weights:
         """One whole tensor."""
         if name not in self._tensors:
             raise _absent("tensor", name, self._tensors)
-        return cast(name.rpartition(".")[2], self._tensors[name], self._dtype)
+        return cast(name, self._tensors, self._dtype)
 
     def shard(self, name: str, axis: int, start: int = 0, stop: int | None = None) -> LazyTensor:
         """This rank's equal share of one tensor along `axis`, or of the indices `start` to `stop` along it."""
@@ -114,7 +115,9 @@ class Weights:
             raise LoaderError(f"{prefix} has {features['out']} outputs, which sizes {list(sizes)} do not make up")
         outputs = tuple(Span(size, noun="outputs") for size in sizes or [features["out"]])
         inputs, input_first = Span(features["in"], noun="inputs"), self._cutter.input_first(weight)
-        module = replace(module, outputs=outputs, inputs=inputs, cut=side, input_first=input_first, bias_once=False)
+        module = replace(
+            module, outputs=outputs, inputs=inputs, cut=side, input_first=input_first, bias_once=False, runs=1
+        )
         return weight.changed(module, weight.parts)
 
     def _cut(self, weight: Weight) -> Weight:
@@ -128,7 +131,9 @@ class Weights:
 
     def _fused(self, weights: Sequence[Weight]) -> Parts:
         typed = [
-            weight.changed(weight.module, {part: cast(part, each, self._dtype) for part, each in weight.parts.items()})
+            weight.changed(
+                weight.module, dict(zip(weight.parts, cast_all(weight.named(), self._dtype).values(), strict=True))
+            )
             for weight in weights
         ]
         return fuse(typed, self._cutter.axes).parts

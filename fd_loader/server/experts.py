@@ -11,8 +11,8 @@ from fd_loader.errors import LoaderError
 from fd_loader.planning.experts import is_stack
 from fd_loader.planning.share import Share
 from fd_loader.sharding.experts import require_equal_shares
-from fd_loader.sharding.packing import ACTIVATION_SCALES
 from fd_loader.sharding.placement import Placement
+from fd_loader.sharding.purposes import is_activation_scale
 from fd_loader.sharding.weights import Weight
 from fd_loader.tensor.lazy import LazyTensor
 
@@ -94,7 +94,7 @@ def keep_experts(tensors: Mapping[str, LazyTensor], owned: Collection[int]) -> d
     return {
         name: tensor
         for name, tensor in tensors.items()
-        if not (found := _EXPERT.fullmatch(name)) or int(found[2]) in owned or name.endswith(ACTIVATION_SCALES)
+        if not (found := _EXPERT.fullmatch(name)) or int(found[2]) in owned or is_activation_scale(name)
     }
 
 

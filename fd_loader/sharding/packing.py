@@ -11,20 +11,16 @@ from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.quantization import group_settings
 from fd_loader.errors import LoaderError
 from fd_loader.sharding.modules import InexactCutError, Kind, Module, Side
+from fd_loader.sharding.purposes import ROUTING_BIAS
 from fd_loader.tensor.blocks import block_type
-from fd_loader.tensor.dtypes import BYTE, FLOATS, FP8, DType
+from fd_loader.tensor.dtypes import BYTE, FLOATS, FP8
+from fd_loader.tensor.eager import read
 from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.sources import Shape
 
 MATRICES: dict[str, bool | None] = {"weight": None, "quant_weight": True, "qweight": True, "blocks": False}
 """The parts that hold a weight's values, and whether their format puts the inputs first. None: it may or may not."""
 
-ACTIVATION_SCALES = ("activation_scale", "input_scale", "in_scale")
-"""A rank quantizes tokens before sending them to other ranks' experts, so it needs these for all experts."""
-
-_BITSANDBYTES = ("absmax", "quant_map", "SCB")
-_QUANTIZATION_PARTS = ("scale", "scales", "scale_inv", "scale_2", "zero_point", "zp", "zeros", *_BITSANDBYTES)
-_DELICATE = ("e_score_correction_bias", "inv_freq")  # rounding these changes routing, and far positions
 _WORD = 32  # bits
 
 
@@ -85,7 +81,7 @@ class Packing:
         for part, tensor in parts.items():
             lead = (FREE,) if module.stacked and tensor.ndim else ()
             forms = [lead + form for form in self._forms(module, part, parts, input_first)]
-            if part not in MATRICES and math.prod(tensor.shape[len(lead) :]) == 1:
+            if part not in (*MATRICES, "bias") and math.prod(tensor.shape[len(lead) :]) == 1:
                 forms.append((FREE,) * tensor.ndim)  # one value for the whole matrix
             if not forms:
                 raise ShapeError(f"no rule says how its {part} is laid out")
@@ -96,19 +92,28 @@ class Packing:
             described[part] = form
         return described
 
+    def shows_shape(self, parts: Mapping[str, LazyTensor]) -> bool:
+        """Whether the matrix has one element, or one share of a GGUF block, for each value."""
+        if "weight" not in parts or self.config.stored_method(routed=False) == "bitsandbytes":
+            return False
+        dtype = parts["weight"].dtype
+        return dtype in FLOATS.values() or dtype == FP8 or bool(block_type(dtype))
+
     def _forms(self, module: Module, part: str, parts: Mapping[str, LazyTensor], input_first: bool) -> Iterator[Axes]:
         def matrix(out: Axis, into: Axis) -> Axes:
             return (into, out) if input_first else (out, into)
 
         tensor = parts[part]
-        if module.kind is Kind.PER_HEAD:
+        if module.kind is Kind.PER_HEAD or (part in ("k_scale", "v_scale") and len(module.outputs) == 1):
             head = Axis("out", module.outputs[0].unit, 1, "head")
-            yield from [(head,), (OUT,), (head, FREE), (SINGLE,), ()]
+            yield from [(head,), (OUT,), (head, FREE), (head, SINGLE, SINGLE), (SINGLE,), ()]
         elif block := block_type(tensor.dtype):
             yield from [] if input_first else [(OUT, Axis("in", block.values, 1, f"{block.name} block"))]
         elif part == "weight":
             yield matrix(OUT, IN)
-        elif part in ("bias", "e_score_correction_bias", "super_scales", "code_scale", "code_zp"):
+        elif part == "bias":
+            yield from [(OUT,), (SINGLE, OUT)]
+        elif part in (ROUTING_BIAS, "super_scales", "code_scale", "code_zp"):
             yield from [(OUT,), (FREE, OUT)]
         elif "qweight" in parts and part in (grouped := self._grouped(module, "g_idx" in parts)):
             yield grouped[part]
@@ -152,9 +157,11 @@ class Packing:
             return IN, OUT
         if tensor.dtype == BYTE:
             return Axis("in", 64, 16, "group of 2-bit codes"), OUT
-        plain = self.config.stored_method(module.routed) in ("w4a8", "w4afp8") and not self.config.flag("is_permuted")
-        if plain and _fits((IN, OUT), module, tensor.shape[-2:]):
-            return IN, OUT
+        if self.config.stored_method(module.routed) in ("w4a8", "w4afp8"):
+            if _fits((IN, OUT), module, tensor.shape[-2:]) and (module.size("in") or _holds_single_codes(tensor)):
+                return IN, OUT
+            if not self.config.quantization.flag("is_permuted", default=True):
+                return Axis("in", 2, 1, "pair of 4-bit codes"), OUT
         # In a kernel's own order, the whole matrix is one block.
         halves, width = (1, 1, *tensor.shape)[-2:]
         rows, columns = module.size("in") or 2 * halves or 1, module.size("out") or width or 1
@@ -162,14 +169,13 @@ class Packing:
         return Axis("in", rows, -(-rows // 2), whole), Axis("out", columns, columns, whole, sealed=True)
 
 
-def cast(part: str, tensor: LazyTensor, dtype: DType | None) -> LazyTensor:
-    """Weights and biases take the type. Scales and packed data keep theirs, and delicate parts their precision."""
-    if dtype is None or tensor.dtype.name not in FLOATS or part.endswith(_QUANTIZATION_PARTS):
-        return tensor
-    if part in _DELICATE and dtype.itemsize <= tensor.dtype.itemsize:
-        return tensor
-    return tensor.astype(dtype)
-
-
 def _fits(form: Axes, module: Module, shape: Shape) -> bool:
     return len(form) == len(shape) and all(axis.fits(module, length) for axis, length in zip(form, shape, strict=True))
+
+
+def _holds_single_codes(tensor: LazyTensor) -> bool:
+    """Without the model's sizes, only the values of a row tell one 4-bit code to a byte from two."""
+    if tensor.ndim != 2 or not tensor.nbytes:
+        return False
+    (row,) = read([tensor.select(0, 0)])
+    return bool(row.any() and row.min() >= -8 and row.max() < 8)

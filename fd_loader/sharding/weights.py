@@ -9,7 +9,8 @@ import numpy as np
 
 from fd_loader.errors import LoaderError, listing
 from fd_loader.sharding.modules import Module, Side
-from fd_loader.sharding.packing import ACTIVATION_SCALES, Axes
+from fd_loader.sharding.packing import Axes
+from fd_loader.sharding.purposes import is_activation_scale, is_positional
 from fd_loader.tensor.eager import read
 from fd_loader.tensor.lazy import LazyTensor, broadcast, concat, from_array, stack, take
 from fd_loader.tensor.sources import Shape
@@ -18,6 +19,7 @@ Cut = dict[str, tuple[int, list[range]]]
 """For each part that a cut touches: the stored axis, and the indices to keep."""
 
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
+_INPUT_SCALES = ("activation_scale", "act_scale", "input_scale", "in_scale")
 _KV_SCALES = frozenset({"k_scale", "v_scale"})
 
 
@@ -45,6 +47,17 @@ class Weight:
     @property
     def has_matrix(self) -> bool:
         return any(sum(size > 1 for size in tensor.shape) > 1 for tensor in self.parts.values())
+
+    @property
+    def suits_every_rank(self) -> bool:
+        """Whether it needs no rule: it has only single values, activation scales and rotary frequencies."""
+        return all(
+            tensor.nbytes <= tensor.dtype.itemsize or is_activation_scale(name) or is_positional(name)
+            for name, tensor in self.named().items()
+        )
+
+    def named(self) -> dict[str, LazyTensor]:
+        return {self.tensor_name(part): tensor for part, tensor in self.parts.items()}
 
     def tensor_name(self, part: str) -> str:
         return self.name + self.suffixes.get(part, f".{part}")
@@ -86,6 +99,8 @@ def fuse(weights: Sequence[Weight], describe: Callable[[Weight], Mapping[str, Ax
     try:
         if len({frozenset(weight.parts) - _KV_SCALES for weight in weights}) > 1:
             raise LoaderError(f"they have different tensors, {listing(sorted(weight.parts) for weight in weights)}")
+        if any(module.runs != 1 for module in modules):
+            raise LoaderError("Q, K and V are not known to lie end to end in one of them")
         if len(inputs := {module.size("in") for module in modules}) > 1:
             raise LoaderError(f"they have {listing(sorted(inputs))} inputs")
         for part in first.parts:
@@ -131,7 +146,7 @@ def _spread(scale: LazyTensor, shape: Shape) -> LazyTensor:
 def _shared(part: str, tensors: list[LazyTensor]) -> LazyTensor:
     """A part that describes the input. It is quantized once for all projections, so its largest scale must serve."""
     arrays = read(tensors)
-    if part in ACTIVATION_SCALES and len({array.shape for array in arrays}) == 1:
+    if part in _INPUT_SCALES and len({array.shape for array in arrays}) == 1:
         return from_array(np.asarray(np.max(arrays, axis=0)))
     if not all(np.array_equal(arrays[0], array) for array in arrays[1:]):
         raise LoaderError(f"their {part} differ")

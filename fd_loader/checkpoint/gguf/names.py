@@ -14,7 +14,7 @@ from fd_loader.tensor.blocks import block_type
 from fd_loader.tensor.dtypes import FLOAT32
 from fd_loader.tensor.lazy import Concat, LazyTensor, View
 
-_IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(\w+)\.(weight|bias)")
+_IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.((?:nextn\.)?\w+)\.(weight|bias)")
 _TOP = {
     "token_embd.weight": "model.embed_tokens.weight",
     "output_norm.weight": "model.norm.weight",
@@ -39,7 +39,9 @@ _LAYER = {
     "ffn_gate_inp": "mlp.gate",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     **{f"ffn_{name}": f"mlp.{name}_proj" for name in _PROJECTIONS},
-    **{f"ffn_{name}_exps": f"mlp.experts.#.{name}_proj" for name in _PROJECTIONS},
+    **{f"ffn_{name}_exps": f"mlp.experts.#.{name}_proj" for name in (*_PROJECTIONS, "gate_up")},
+    **{f"nextn.{name}": name for name in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
+    **{f"nextn.shared_head_{name}": f"shared_head.{name}" for name in ("head", "norm")},
     **{f"ffn_{name}_shexp": f"mlp.shared_experts.{name}_proj" for name in _PROJECTIONS},
 }
 _EXCEPTIONS = {
@@ -47,6 +49,7 @@ _EXCEPTIONS = {
     "mixtral": {
         "ffn_gate_inp": "block_sparse_moe.gate",
         "ffn_gate_exps": "block_sparse_moe.experts.#.w1",
+        "ffn_gate_up_exps": "block_sparse_moe.experts.#.gate_up_proj",
         "ffn_down_exps": "block_sparse_moe.experts.#.w2",
         "ffn_up_exps": "block_sparse_moe.experts.#.w3",
     },

@@ -1,0 +1,220 @@
+"""Refusing a model that lacks something, or has it twice. Every rank checks the whole model, and not only its share."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fd_loader.errors import LoaderError, listing
+from fd_loader.families.blocks import TOGETHER
+from fd_loader.planning.experts import Experts
+from fd_loader.planning.kv_scales import is_scale
+from fd_loader.planning.survey import Section, Survey
+from fd_loader.sharding.modules import Module
+from fd_loader.sharding.packing import MATRICES
+from fd_loader.sharding.purposes import ROUTING_BIAS, is_positional, is_quantization_part
+from fd_loader.sharding.weights import Weight
+from fd_loader.tensor.dtypes import FLOATS, FP8
+
+_TOWER_BLOCK = re.compile(r"(.*\.(?:blocks|layers)\.)([0-9]{1,9})\.(.*)", re.DOTALL)
+_WEIGHT_SCALES = {"weight_scale", "weight_scale_inv", "scales", "scale"}
+
+_Need = tuple[str, str]
+"""What a module holds, and a part of it: `weight` for its values in any form, or a bias."""
+
+
+@dataclass
+class _Layer:
+    weights: list[Weight] = field(default_factory=list)
+    experts: list[tuple[str, int, list[Weight]]] = field(default_factory=list)
+    """Of the experts that have tensors of their own, one of each form: its prefix, its group, its weights."""
+
+    def __iter__(self) -> Iterator[Weight]:
+        yield from self.weights
+        for _, _, weights in self.experts:
+            yield from weights
+
+
+class Completeness:
+    """The checks of one section, the main model or the draft."""
+
+    def __init__(self, survey: Survey, section: Section, experts: Experts, folder: Path) -> None:
+        self._survey, self._folder = survey, folder
+        self._is_draft = section is survey.draft
+        self._with_experts = set(experts.layers)
+        self._outside: list[Weight] = []
+        self._layers: defaultdict[int, _Layer] = defaultdict(_Layer)
+        for weight in section.weights:
+            layer = weight.layer
+            if layer is None and weight.module and weight.module.layers == "draft":  # ERNIE's `mtp_emb_norm.<layer>`
+                layer = int(weight.name.rpartition(".")[2])
+            if not is_scale(weight):
+                (self._outside if layer is None else self._layers[layer].weights).append(weight)
+        for bank in section.banks:
+            for number in experts.samples(bank) if bank.layer is not None else ():
+                weights = list(survey.expert(bank, number, group := experts.group(number)))
+                self._layers[bank.layer or 0].experts.append((f"{bank.prefix}{number}.", group, weights))
+
+    def check(self) -> None:
+        survey = self._survey
+        if not self._is_draft:
+            self._check_layer_count()
+        if survey.no_rules:
+            self._check_sets_of_experts()
+            return
+        if not self._is_draft:
+            self._check_ends()
+            self._check_towers()
+        self._check_needs()
+        self._check_quantization()
+        self._check_unlisted()
+
+    def _lacks(self, what: str) -> LoaderError:
+        return LoaderError(
+            f"{self._folder} lacks {what}; restore the model's files and config, or read a part with `open_checkpoint`"
+        )
+
+    def _check_layer_count(self) -> None:
+        """An unknown family's layers are counted only if they lie beside an embedding, as a decoder's do."""
+        survey = self._survey
+        count = survey.config.layers
+        if not survey.no_rules:
+            count = count or max(self._layers, default=0) + 1
+        elif survey.root is None or not self._layers:
+            return
+        else:  # LongCat's count is of its half layers, and `num_layers` of whole ones
+            count = min(count, survey.config.size("num_layers", 0) or count)
+        if (absent := next((n for n in range(count) if n not in self._layers), None)) is not None:
+            raise self._lacks(f"layer {absent} of {count}")
+
+    def _check_sets_of_experts(self) -> None:
+        """Without rules, a layer that is like one with experts in all else needs experts too."""
+        keys = {n: frozenset(w.key for w in layer.weights if not w.module) for n, layer in self._layers.items()}
+        sparse = {own for number, own in keys.items() if number in self._with_experts}
+        for number in sorted(keys.keys() - self._with_experts):
+            if keys[number] in sparse and any("gate" in key or "router" in key for key in keys[number]):
+                raise self._lacks(f"the experts of layer {number}")
+
+    def _check_ends(self) -> None:
+        held = _held(weight for weight in self._outside if weight.key in ("embed_tokens", "norm", "lm_head"))
+        stored = {purpose for purpose, _ in held} | {weight.key for weight in self._outside}
+        for name in ["embed_tokens", "norm", *stored & {"lm_head"}]:
+            if (name, "weight") not in held:
+                raise self._lacks(f"{'' if name == 'lm_head' else self._survey.root or ''}{name}.weight")
+
+    def _check_towers(self) -> None:
+        """The blocks of a vision tower are all alike."""
+        towers: defaultdict[str, defaultdict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+        for weight in self._outside:
+            if self._survey.in_tower(weight) and (found := _TOWER_BLOCK.fullmatch(weight.name)):
+                towers[found[1]][int(found[2])].update(f"{found[3]}.{part}" for part in _parts(weight))
+        vision = self._survey.config.section("vision_config")
+        depth = vision.size("depth", 0) or vision.size("num_hidden_layers", 0)
+        for prefix, blocks in towers.items():
+            expected = set[str]().union(*blocks.values())
+            for number in range(max(depth, max(blocks) + 1)):
+                if absent := sorted(expected - blocks[number]):
+                    raise self._lacks(listing(f"{prefix}{number}.{rest}" for rest in absent))
+
+    def _check_needs(self) -> None:
+        """A layer needs what the family asks of its kind, and whatever else of that kind its peers have."""
+        modules = self._survey.model.layer.values() if self._survey.config.describes_model else ()
+        needs = {(held, part): module for module in modules for held in module.holds for part in module.needs}
+        for layer in self._layers.values():
+            needs |= {need: weight.module for weight in layer if weight.module for need in _held([weight])}
+        for companions in TOGETHER:
+            if found := companions & needs.keys():
+                needs |= dict.fromkeys(sorted(companions), needs[min(found)])
+        for number, layer in sorted(self._layers.items()):
+            kinds, held = self._kinds(number, layer), _held(layer.weights)
+            wanted = {need: module for need, module in needs.items() if module.layers in kinds}
+            for prefix, group, weights in layer.experts:
+                own = _held(weights, beside=held)
+                if absent := [n for n, m in wanted.items() if m.routed and m.group == group and n not in own]:
+                    raise self._lacks(listing(prefix + _spelled(need).removeprefix(_block(need)) for need in absent))
+            apart = {group for _, group, _ in layer.experts}
+            if absent := [n for n, m in wanted.items() if n not in held and not (m.routed and m.group in apart)]:
+                raise self._lacks(f"{listing(map(_spelled, absent))} in layer {number}")
+
+    def _kinds(self, number: int, layer: _Layer) -> set[str]:
+        kinds: set[str] = {weight.module.layers for weight in layer if weight.module and weight.module.holds}
+        if not self._is_draft and number in self._survey.model.sparse_layers:
+            kinds.add("sparse")
+        if "sparse" not in kinds:
+            kinds.add("dense")
+        return kinds | {"all", "draft"} if self._is_draft else kinds | {"all"}
+
+    def _check_quantization(self) -> None:
+        """Layers may be quantized in different ways, but matrices that are stored alike need the same scales."""
+        forms: defaultdict[object, list[Weight]] = defaultdict(list)
+        for weight in (weight for layer in self._layers.values() for weight in layer if weight.module):
+            if part := _values(weight):
+                forms[weight.key, part, weight.parts[part].dtype, weight.parts[part].shape].append(weight)
+        for weights in forms.values():
+            expected = set[str]().union(*(weight.parts for weight in weights))
+            expected |= self._scales_of_form(weights[0], expected)
+            for weight in weights:
+                if absent := sorted(expected - weight.parts.keys()):
+                    raise self._lacks(listing(map(weight.tensor_name, absent)))
+
+    def _scales_of_form(self, weight: Weight, stored: set[str]) -> set[str]:
+        """What codes mean nothing without, in case no layer has it."""
+        part, settings = _values(weight) or "", self._survey.config.quantization
+        if part == "qweight" and settings.text("quant_method") in ("gptq", "awq"):
+            return {"scales", "qzeros"}
+        coded = part in ("quant_weight", "blocks", "weight_packed") or weight.parts[part].dtype == FP8
+        if not (coded and settings.values and stored.isdisjoint(_WEIGHT_SCALES)):
+            return set()
+        blocked = part == "weight" and settings.get("weight_block_size")
+        return {"scales" if part == "blocks" else "weight_scale_inv" if blocked else "weight_scale"}
+
+    def _check_unlisted(self) -> None:
+        """The family cannot say which layers need a tensor that it does not know. If most have it, all need it."""
+        names = {number: set(_unlisted(layer.weights)) for number, layer in self._layers.items()}
+        for sparse in (False, True):
+            peers = sorted(number for number in names if (number in self._with_experts) == sparse)
+            for name, count in Counter(name for number in peers for name in names[number]).items():
+                if len(peers) / 2 < count < len(peers):
+                    raise self._lacks(f"{name} in layer {listing(n for n in peers if name not in names[n])}")
+
+
+def _values(weight: Weight) -> str | None:
+    """The part that holds the matrix or vector itself. Packed formats have many names for it."""
+    packed = (
+        part
+        for part, tensor in weight.parts.items()
+        if tensor.ndim > 1 and tensor.dtype not in FLOATS.values() and not is_quantization_part(part)
+    )
+    return next((part for part in MATRICES if part in weight.parts), None) or next(packed, None)
+
+
+def _parts(weight: Weight) -> Sequence[str]:
+    return ["weight"] * bool(_values(weight)) + [part for part in ("bias", ROUTING_BIAS) if part in weight.parts]
+
+
+def _held(weights: Iterable[Weight], beside: Mapping[_Need, Weight] = {}) -> dict[_Need, Weight]:
+    held: dict[_Need, Weight] = {}
+    for weight in weights:
+        for need in ((each, part) for each in (weight.module or Module).holds for part in _parts(weight)):
+            if other := held.get(need) or beside.get(need):
+                raise LoaderError(f"both {other} and {weight} hold the model's {_spelled(need)}; remove one")
+            held[need] = weight
+    return held
+
+
+def _unlisted(weights: Iterable[Weight]) -> Iterator[str]:
+    for weight in weights:
+        for name in (f"{weight.key}.{part}" for part in weight.parts if not weight.module):
+            if not (is_positional(name) or is_quantization_part(name) or ".weight." in name):
+                yield name
+
+
+def _spelled(need: _Need) -> str:
+    return ".".join(need).removesuffix(".weight")
+
+
+def _block(need: _Need) -> str:
+    return need[0].rpartition(".")[0] + "."
