@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from checkpoints import LLAMA, assert_same, kv_scales, loaded, model, streamed, tp_share, write, write_json
+from checkpoints import LLAMA, assert_same, kv_scales, loaded, model, streamed, tp_share, values, write, write_json
 
 import fd_loader as fd
 
@@ -81,3 +81,72 @@ def test_the_file_is_not_for_an_int8_cache(tmp_path, caplog):
     write_json(write(tmp_path, model(LLAMA, "ernie") | stored, cache_of("int8")) / FILE, kv_scales(2))
     assert_same(scales_of(tmp_path), stored)
     assert "not used for one of type int8" in caplog.text
+
+
+def stored_scales(spelling, value=0.5, layers=2, shape=()):
+    names = (f"model.layers.{layer}.self_attn.{spelling.format(side)}" for layer in range(layers) for side in "kv")
+    return dict.fromkeys(names, np.full(shape, value, np.float32))
+
+
+SPELLINGS = [
+    "cache{}_matmul.activation_scale",
+    "{}_scale",
+    "attn.{}_scale",
+    "{0}_proj.{0}_scale",
+    "{}_proj.output_scale",
+]
+REQUESTS = {
+    "compressed-tensors": {"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8, "type": "float"}},
+    "ModelOpt": {"quant_method": "modelopt", "kv_cache_quant_algo": "FP8"},
+    "Quark": {"quant_method": "quark", "export": {"kv_cache_group": ["*k_proj", "*v_proj"]}},
+}
+
+
+@pytest.mark.parametrize("value", [0, -1, np.nan, np.inf])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_bad_scale_in_the_shards_is_refused_by_name(tmp_path, spelling, value):
+    scales = stored_scales(spelling)
+    scales[name := list(scales)[-1]] = np.float32(value)
+    with pytest.raises(fd.LoaderError, match=f"{name} must hold positive, finite numbers"):
+        fd.plan(write(tmp_path, model(LLAMA) | scales, LLAMA))
+
+
+@pytest.mark.parametrize("request_", REQUESTS.values(), ids=REQUESTS)
+@pytest.mark.parametrize("spelling", SPELLINGS[1:])
+def test_a_config_that_asks_for_scales_gets_one_for_each_layer(tmp_path, spelling, request_):
+    config, tensors = LLAMA | {"quantization_config": request_}, model(LLAMA) | stored_scales(spelling)
+    assert_same(
+        loaded(fd.plan(write(tmp_path, tensors, config), fd.Placement(tp_size=2))),
+        tp_share(tensors, 2, 0, whole=["scale"]),
+    )
+    for layers in (0, 1):
+        with pytest.raises(fd.LoaderError, match=f"no K scale for layer {layers}|lacks .*layers.1.*scale"):
+            fd.plan(write(tmp_path, model(LLAMA) | stored_scales(spelling, layers=layers), config))
+
+
+def test_modelopt_may_ask_for_scales_in_its_own_file(tmp_path):
+    settings = write(tmp_path, model(LLAMA), LLAMA) / "hf_quant_config.json"
+    write_json(settings, {"quantization": {"kv_cache_quant_algo": None}})
+    assert fd.plan(tmp_path).keys() == model(LLAMA).keys()
+    write_json(settings, {"quantization": {"kv_cache_quant_algo": "FP8"}})
+    with pytest.raises(fd.LoaderError, match="no K scale for layer 0"):
+        fd.plan(tmp_path)
+
+
+@pytest.mark.parametrize(("spelling", "equal"), [(SPELLINGS[0], 224), ("{}_scale", 0.5)])
+def test_the_file_and_the_shards_must_agree(folder, spelling, equal):
+    write_json(folder / FILE, kv_scales(2, 0.5))
+    write(folder, model(LLAMA) | stored_scales(spelling, equal))
+    assert scales_of(folder)[LAST] == 224
+    write(folder, model(LLAMA) | stored_scales(spelling, equal * 1.01))
+    with pytest.raises(fd.LoaderError, match="two copies of a KV-cache scale differ"):
+        fd.plan(folder)
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 1, 1), (32,)])
+def test_scales_in_the_shards_follow_the_kv_heads(tmp_path, shape):
+    scales = {name: 1 + values(name, *shape) for name in stored_scales("{}_scale")}
+    write(tmp_path, model(LLAMA) | scales, LLAMA)
+    for rank in range(4):
+        planned = loaded(fd.plan(tmp_path, fd.Placement(tp_size=4, tp_rank=rank)))
+        assert_same({n: planned[n] for n in scales}, {n: np.split(a, 2)[rank // 2] for n, a in scales.items()})

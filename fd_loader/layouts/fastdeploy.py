@@ -264,7 +264,7 @@ class _Builder:
 
     def _vector(self, name: str, pool: _Pool, layer: int | None, key: str) -> None:
         (weight,) = self._take(pool, layer, [key])
-        for part in weight.parts.keys() & {"weight", "bias"}:
+        for part in sorted(weight.parts.keys() & {"weight", "bias"}):
             self._made[f"{name}.{part}"] = self._use(weight, part).astype(self._dtype)
 
     def _matrix(self, weights: Sequence[Weight], dtype: DType | None = None) -> LazyTensor:

@@ -34,7 +34,7 @@ class Cutter:
 
     def __init__(self, packing: Packing, weights: Sequence[Weight], stored: tuple[int, int] = (1, 0)) -> None:
         self._packing = packing
-        self._weights = weights
+        self.samples = distinct(weights)
         self._stored = stored
         self._local = cache(Module.local)
         self._orientations: dict[_Signature, bool] = {}
@@ -78,6 +78,22 @@ class Cutter:
                 if self.is_whole(checked)
                 else checked.changed(self._local(module, *self._stored), checked.parts)
             )
+
+    def check_orientations(self) -> None:
+        """No writer stores the matrices of one block both ways round, so one that differs has been reshaped."""
+        seen: dict[tuple[object, ...], tuple[bool, Weight]] = {}
+        for weight in self.samples:
+            module, matrix = weight.module, weight.parts.get("weight")
+            if not module or matrix is None or weight.layer is None or weight.lacks_rule or 1 in matrix.shape[-2:]:
+                continue
+            if module.kind in (Kind.LINEAR, Kind.ROUTER) and len(possible := self._shown(weight, module)) == 1:
+                block = module if module.kind is Kind.ROUTER else weight.key.rpartition(".")[0]
+                first, other = seen.setdefault((block, _group(module), matrix.dtype), (possible[0], weight))
+                if first != possible[0]:
+                    raise ShapeError(
+                        f"{weight} has shape {matrix.shape} and {other} has {other.parts['weight'].shape}: one is "
+                        "stored [in, out] and one [out, in]; restore the model's files"
+                    )
 
     def projections(self, weight: Weight) -> list[Cut]:
         """For each projection of a fused weight, the indices that hold it."""
@@ -161,16 +177,20 @@ class Cutter:
                 continue
         return possible
 
+    def _shown(self, weight: Weight, module: Module) -> list[bool]:
+        """The same, for a matrix that may have been cut for its rank folder."""
+        possible = self._possible(weight, module)
+        if not possible and self._stored[0] > 1:
+            return self._possible(weight, self._local(module, *self._stored))
+        return possible
+
     @cached_property
     def _votes(self) -> Counter[tuple[str, bool]]:
         votes: Counter[tuple[str, bool]] = Counter()
-        for weight in distinct(self._weights):
+        for weight in self.samples:
             module = weight.module
             if module and module.kind is Kind.LINEAR and "weight" in weight.parts:
-                possible = self._possible(weight, module)
-                if not possible and self._stored[0] > 1:
-                    possible = self._possible(weight, self._local(module, *self._stored))
-                if len(possible) == 1:
+                if len(possible := self._shown(weight, module)) == 1:
                     votes[_group(module), possible[0]] += 1
         return votes
 

@@ -14,6 +14,7 @@ from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.kv_scales import FILE_NAME, FP8_MAX, find_scales, read_scales
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError
+from fd_loader.formats.jsonfile import read_object
 from fd_loader.io.memory import Array
 from fd_loader.planning.survey import KV_SCALE_KEYS, Section, Survey
 from fd_loader.sharding.placement import Placement
@@ -63,7 +64,7 @@ def check_scales(survey: Survey, section: Section, checkpoint: Checkpoint, place
             copies[layer, side].append(copy)
 
     for_fastdeploy = _cache_type(survey.config) in _STATIC_CACHES
-    if not (copies or for_fastdeploy or _declares_scales(survey.config)):
+    if not (copies or for_fastdeploy or _declares_scales(survey.config, checkpoint.folder)):
         return
     attending = {
         w.layer for w in section.weights if w.layer is not None and w.key.startswith("self_attn") and not is_scale(w)
@@ -116,12 +117,15 @@ def _sides(rest: str) -> str:
     return next(filter(None, found.groups()))
 
 
-def _declares_scales(config: Config) -> bool:
-    """As compressed-tensors, ModelOpt and Quark ask for them."""
+def _declares_scales(config: Config, folder: Path) -> bool:
+    """As compressed-tensors, ModelOpt and Quark ask for them. ModelOpt may do so in a file of its own."""
     settings = config.quantization
     scheme, export = settings.get("kv_cache_scheme"), settings.get("export")
     static = scheme and not (isinstance(scheme, dict) and scheme.get("dynamic"))
-    algorithm = str(settings.get("kv_cache_quant_algo", "none")).lower() != "none"
+    modelopt = [settings]
+    if (path := folder / "hf_quant_config.json").is_file():
+        modelopt.append(Config(read_object(path), str(path)).section("quantization"))
+    algorithm = any(str(each.get("kv_cache_quant_algo")).lower() != "none" for each in modelopt)
     return bool(static or algorithm or (isinstance(export, dict) and export.get("kv_cache_group")))
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.errors import LoaderError, listing
 from fd_loader.planning.completeness import Completeness
-from fd_loader.planning.cutter import Cutter, distinct
+from fd_loader.planning.cutter import Cutter
 from fd_loader.planning.experts import Experts
 from fd_loader.planning.kv_scales import check_scales, is_scale, scales_from_file
 from fd_loader.planning.selection import Selection
@@ -102,12 +102,11 @@ class Share:
         """The tensor-parallel sizes for which every weight of this share can be cut."""
         if self.checkpoint.cut_ahead:
             return [len(self.checkpoint.ranks)]
-        samples = distinct(self.selected)
         sizes = []
         for size in range(1, _MOST_TP + 1):
             moe = {"moe_tp_size": 1, "moe_tp_rank": 0}
             try:
-                for weight in samples:
+                for weight in self.cutter.samples:
                     self.cut(weight, replace(self.placement, tp_size=size, tp_rank=0, **moe))  # type: ignore[arg-type]
             except LoaderError:
                 continue
@@ -140,8 +139,9 @@ class Share:
 
     def _check_shapes(self) -> None:
         try:
-            for weight in distinct(self.selected):
+            for weight in self.cutter.samples:
                 self.cutter.check(weight)
+            self.cutter.check_orientations()
         except ShapeError as error:
             if self.checkpoint.cut_ahead and len(self.checkpoint.ranks) == 1:
                 raise LoaderError(f"{self.checkpoint.folder} has only rank 0, and lacks the others: {error}") from None

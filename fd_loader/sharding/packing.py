@@ -112,7 +112,7 @@ class Packing:
         elif part == "weight":
             yield matrix(OUT, IN)
         elif part == "bias":
-            yield from [(OUT,), (SINGLE, OUT)]
+            yield (OUT,)
         elif part in (ROUTING_BIAS, "super_scales", "code_scale", "code_zp"):
             yield from [(OUT,), (FREE, OUT)]
         elif "qweight" in parts and part in (grouped := self._grouped(module, "g_idx" in parts)):

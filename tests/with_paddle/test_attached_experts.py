@@ -57,11 +57,23 @@ def test_attaching_a_whole_model_and_a_forward_that_raises(tmp_path):
     shapes = {"router.layer": (4, 8), "input_linear": (4, 12, 8), "output_linear": (4, 8, 6)}
     rng = np.random.default_rng(0)
     stored = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-    save_file({f"layers.0.block_sparse_moe.{k}.weight": v for k, v in stored.items()}, tmp_path / "model.safetensors")
+    rest = {
+        "embed_tokens": (4, 8),
+        "norm": (8,),
+        "layers.0.input_layernorm": (8,),
+        "layers.0.post_attention_layernorm": (8,),
+    }
+    rest |= {f"layers.0.self_attn.{side}_proj": (8, 8) for side in "qkvo"}
+    tensors = {f"{name}.weight": np.ones(shape, np.float32) for name, shape in rest.items()}
+    tensors |= {f"layers.0.block_sparse_moe.{name}.weight": array for name, array in stored.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps(config))
     with paddle.LazyGuard():
         moe = GraniteMoe(config)
-    model = nn.LayerDict({"layers": nn.LayerList([nn.LayerDict({"block_sparse_moe": moe})])})
+    layer = {name: nn.LayerNorm(8, bias_attr=False) for name in ("input_layernorm", "post_attention_layernorm")}
+    layer["self_attn"] = nn.LayerDict({f"{side}_proj": nn.Linear(8, 8, bias_attr=False) for side in "qkvo"})
+    ends = {"embed_tokens": nn.Embedding(4, 8), "norm": nn.LayerNorm(8, bias_attr=False)}
+    model = nn.LayerDict(ends | {"layers": nn.LayerList([nn.LayerDict(layer | {"block_sparse_moe": moe})])})
     tokens = paddle.to_tensor(rng.standard_normal((5, 8), np.float32))
 
     with fd.ExpertStore(tmp_path, 18 * 8 * 4, orientation="paddle") as store, paddle.no_grad():

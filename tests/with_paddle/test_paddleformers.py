@@ -4,7 +4,9 @@ import json
 import shutil
 
 import numpy as np
-from checkpoints import run_python
+from checkpoints import assert_same, loaded, run_python
+
+import fd_loader as fd
 
 LOGITS = """
 import sys
@@ -40,3 +42,35 @@ def test_smollm_in_paddleformers_gives_the_logits_of_from_pretrained(from_hub, t
     np.testing.assert_array_equal(ours, theirs)
     vocabulary = json.loads((snapshot / "tokenizer.json").read_text("utf-8"))["model"]["vocab"]
     assert ours[0, -1].argmax() == vocabulary["ĠParis"]
+
+
+BOTH_FORMS = """
+import sys
+import paddle
+from paddleformers.transformers import Ernie4_5Config, Ernie4_5ForCausalLM
+
+paddle.seed(0)
+config = Ernie4_5Config(
+    vocab_size=32, hidden_size=24, intermediate_size=40, num_hidden_layers=1, num_attention_heads=4,
+    num_key_value_heads=2, head_dim=8, tie_word_embeddings=True, fuse_attention_qkv=True, fuse_attention_ffn=True,
+)
+model = Ernie4_5ForCausalLM(config)
+model.save_pretrained(sys.argv[1] + "/fused", save_to_hf=False, save_checkpoint_format="")
+model.save_pretrained(sys.argv[1] + "/apart")
+"""
+
+
+def test_a_fused_matrix_that_paddleformers_saved_is_cut_as_its_own_export_is(tmp_path):
+    run_python("-c", BOTH_FORMS, tmp_path)
+    assert any("qkv_proj" in name for name in fd.open_checkpoint(tmp_path / "fused"))
+    assert not any("qkv_proj" in name for name in fd.open_checkpoint(tmp_path / "apart"))
+    rank = fd.Placement(tp_size=2, tp_rank=1)
+    fused, apart = (
+        {
+            name: a
+            for name, a in loaded(fd.plan(tmp_path / form, rank, unfuse=True, orientation="torch")).items()
+            if "_proj" in name
+        }
+        for form in ("fused", "apart")
+    )
+    assert_same(fused, {name: array.astype(fused[name].dtype) for name, array in apart.items()})
