@@ -9,24 +9,13 @@ import json
 import multiprocessing
 import pkgutil
 import tempfile
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from statistics import geometric_mean
 
 import benchmarks
 from benchmarks.harness import OURS, Result, Workspace
 
 SUITES = [name[6:] for _, name, _ in pkgutil.iter_modules(benchmarks.__path__) if name.startswith("suite_")]
-PEERS = {
-    **{name: name for name in ("safetensors", "safetensors threaded", "fastsafetensors", "Run:ai", "PaddleFormers")},
-    **dict.fromkeys(("Paddle", "Paddle's ops", "paddle.load", "paddle.load + copy_"), "Paddle"),
-    "stock": "FastDeploy",
-    "eager torch": "torch",
-    "gguf.GGUFReader": "gguf",
-}
-"""Whose work each rival is. The other rivals are limits, or variants of our own."""
 
 
 def row(result: Result) -> str:
@@ -41,17 +30,6 @@ def row(result: Result) -> str:
             rivals.append(f"{name} {figure(seconds)} (**{ratio:.2f}x**{aim})")
     ours = figure(result.seconds[OURS]) if result.seconds else ""
     return f"| {result.job} | {ours} | {'; '.join([*rivals, *filter(None, [result.note])])} |"
-
-
-def means(results: Iterable[Result]) -> Iterator[str]:
-    """For each peer, over every row in which it ran."""
-    ratios = defaultdict(list)
-    for result in results:
-        for name in result.seconds.keys() & PEERS.keys():
-            ratios[PEERS[name]].append(result.seconds[name] / result.seconds[OURS])
-    yield "| Peer | Rows | Geometric mean | Worst row | Best row |\n| --- | --- | --- | --- | --- |"
-    for peer, each in sorted(ratios.items()):
-        yield f"| {peer} | {len(each)} | **{geometric_mean(each):.2f}x** | {min(each):.2f}x | {max(each):.1f}x |"
 
 
 def run_suite(name: str, workspace: Workspace) -> list[Result]:
@@ -88,7 +66,6 @@ def main() -> None:
                 results[name] = process.submit(run_suite, name, workspace).result()
             if options.json:
                 options.json.write_text(json.dumps(results, indent=1, default=dataclasses.asdict) + "\n")
-    print("", *means(result for suite in results.values() for result in suite), sep="\n")
 
 
 if __name__ == "__main__":
