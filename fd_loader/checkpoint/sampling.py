@@ -1,0 +1,119 @@
+"""Telling one model from another by a thousand or so short reads.
+
+A fine-tune or a merged adapter changes a matrix all over, so a few windows into it show the change. The sample takes
+them from every tensor outside the routed experts, from every tensor of at least one expert in each layer, and from
+both ends of every file. It does not see a change that is confined to the bytes between its windows.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from zlib import crc32
+
+from xxhash import xxh3_64_intdigest
+
+from fd_loader.errors import LoaderError, os_errors
+from fd_loader.io.files import File, for_each_file
+from fd_loader.tensor.lazy import LazyTensor, View, file_views
+
+_WINDOW = 512  # bytes
+_WHOLE = 8 << 10  # a tensor up to this size, such as a norm or a KV scale, is read whole
+_READS = 1024  # a model of few tensors gets more windows in each, up to this many in all
+_EXPERTS = 64  # and a model of few layers gets more experts in each
+_EXPERT = re.compile(r"(.*?experts\.)[0-9]+\.")
+
+_Span = tuple[int, int]
+"""An offset and a length."""
+
+
+def sample(tensors: Mapping[str, LazyTensor]) -> dict[str, int]:
+    """A hash for each sampled tensor. Equal tensors give equal hashes however the model is divided into files."""
+    chosen = _by_name(sorted(tensors))
+    inner = max(1, _READS // max(1, len(chosen)) - 2)
+    hashes = {}
+    files: dict[Path, File] = {}
+    windows: defaultdict[Path, list[tuple[str, list[_Span]]]] = defaultdict(list)
+    for name in dict.fromkeys([*chosen, *_ends_of_files(tensors)]):
+        tensor = tensors[name]
+        views = _in_files(tensor)
+        hashes[name] = xxh3_64_intdigest(tensor.dtype.type.__name__.encode() if views else tensor.numpy().tobytes())
+        for file, view in views:
+            files[file.path] = file
+            windows[file.path].append((name, _windows(view, inner, name)))
+    for found in for_each_file(lambda path: _read(files[path], windows[path]), files):
+        for name, data in found:
+            hashes[name] = xxh3_64_intdigest(data, seed=hashes[name])
+    return hashes
+
+
+def _by_name(names: list[str]) -> list[str]:
+    """Of sorted names, all but those of most experts. There may be a million, so they are passed over by bisection."""
+    chosen: list[str] = []
+    banks: list[range] = []
+    at = 0
+    while at < len(names):
+        if "experts." in names[at] and (expert := _EXPERT.match(names[at])):
+            banks.append(range(at, at := bisect_left(names, expert[1] + ":", at)))  # a colon sorts after the digits
+        else:
+            chosen.append(names[at])
+            at += 1
+    for bank in banks:
+        places = _spread(len(bank), max(1, _EXPERTS // len(banks)), names[bank[0]])
+        for prefix in dict.fromkeys(found[0] for n in places if (found := _EXPERT.match(names[bank[n]]))):
+            chosen += names[bisect_left(names, prefix) : bisect_left(names, prefix[:-1] + "/")]  # a slash follows a dot
+    return chosen
+
+
+def _ends_of_files(tensors: Mapping[str, LazyTensor]) -> list[str]:
+    """The first and the last tensor of each file."""
+    first: dict[object, str] = {}
+    last: dict[object, str] = {}
+    for name, tensor in tensors.items():
+        file = tensor.source if type(tensor) is View else None
+        if type(file) is not File:
+            file = next((file for file, _ in file_views([tensor])), None)
+        if file not in last:
+            first[file] = name
+        last[file] = name
+    return [*first.values(), *last.values()]
+
+
+def _in_files(tensor: LazyTensor) -> list[tuple[File, View]]:
+    if type(tensor) is View and type(tensor.source) is File:  # by far the most common, and five times quicker
+        return [(tensor.source, tensor)]
+    return list(file_views([tensor]))
+
+
+def _windows(view: View, inner: int, name: str) -> list[_Span]:
+    """The two ends reach the first and the last part of a fused matrix."""
+    start, size = view.offset, view.extent
+    if size <= _WHOLE:
+        return [(start, size)]
+    last = size - _WINDOW
+    return [(start + offset, _WINDOW) for offset in (0, *_spread(last, min(inner, size // _WHOLE), name), last)]
+
+
+def _spread(size: int, count: int, name: str) -> list[int]:
+    """Evenly spaced places below `size`. They shift with the name, so each layer is sampled somewhere else."""
+    shift = crc32(name.encode(errors="replace")) * size >> 32
+    return [(step * size + shift) // count for step in range(count)]
+
+
+def _read(file: File, windows: list[tuple[str, list[_Span]]]) -> list[tuple[str, bytes]]:
+    with os_errors("read", file.path), open(file.path, "rb", buffering=0) as stream:
+        descriptor = stream.fileno()
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        # Asked for ahead, the windows that are not cached all arrive within a few trips to storage.
+        for _, spans in windows:
+            for offset, size in spans:
+                os.posix_fadvise(descriptor, offset, size or 1, os.POSIX_FADV_WILLNEED)  # no size means all the rest
+        found = [(name, b"".join([os.pread(descriptor, size, at) for at, size in spans])) for name, spans in windows]
+        now = os.fstat(descriptor)
+    if (now.st_size, now.st_mtime_ns) != (file.size, file.stat.st_mtime_ns):  # its header may no longer hold
+        raise LoaderError(f"{file.path} was changed or replaced after the checkpoint was opened; open it again")
+    return found
