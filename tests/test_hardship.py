@@ -139,7 +139,8 @@ def test_slow_headers_are_read_side_by_side(tmp_path, slow_headers, suffix):
         else:
             write_file(tmp_path / f"{name}{suffix}", {name: array})
     stored = fd.open_checkpoint(tmp_path)
-    assert len(slow_headers) == len(SHARDED) and len(set(slow_headers)) > 2
+    marks = 2 * (suffix == ".safetensors")  # the first and the last file are asked for a mark of a rank
+    assert len(slow_headers) == len(SHARDED) + marks and len(set(slow_headers)) > 2
     assert list(stored) == list(SHARDED)
     assert_same(loaded(stored), SHARDED)
 

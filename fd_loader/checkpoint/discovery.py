@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
+from fd_loader.checkpoint.rank_sets import check_set, check_together, read_mark
 from fd_loader.errors import LoaderError, listing, os_errors
 from fd_loader.formats import READERS
 from fd_loader.formats.jsonfile import read_object
@@ -45,23 +46,23 @@ class Listing:
 def discover(path: Path) -> list[Listing]:
     """One listing, or one for each tensor-parallel rank."""
     if not path.is_dir():
-        return [_from_index(path) if path.name.endswith(".index.json") else Listing(path.parent, {path: None})]
+        return (
+            _checked([_from_index(path)]) if path.name.endswith(".index.json") else [Listing(path.parent, {path: None})]
+        )
     folders = rank_folders(path)
     if not folders:
-        return _in_folder(path)
+        return _checked(_in_folder(path))
     if beside := weight_files(_names(path)):
         log.warning("%s: using the rank folders, not %s", path, listing(beside))
     return [replace(found, is_rank=True) for folder in folders for found in _in_folder(folder)]
 
 
 def rank_folders(folder: Path) -> list[Path]:
-    """`rank0`, `rank1` and so on, with no gap; or none."""
-    ranks: dict[int, str] = {}
-    for name in _names(folder):
-        if (number := _RANK_FOLDER.fullmatch(name)) and (folder / name).is_dir():
-            if (first := ranks.setdefault(int(number[1]), name)) != name:
-                raise LoaderError(f"{folder} has both {first} and {name}; move one away")
-    return [folder / name for name in _numbered(ranks, folder, "rank{}")]
+    """`rank0`, `rank1` and so on, with no gap and of one set; or none."""
+    ranks = _by_rank(folder)
+    folders = _numbered(ranks, folder, "rank{}")
+    check_set({number: _markable(each) for number, each in enumerate(folders)}, complete=True)
+    return folders
 
 
 def weight_files(names: Collection[str]) -> list[str]:
@@ -76,6 +77,32 @@ def weight_files(names: Collection[str]) -> list[str]:
 def _names(folder: Path) -> list[str]:
     with os_errors("list", folder):
         return sorted(os.listdir(folder), key=natural_key)
+
+
+def _by_rank(folder: Path) -> dict[int, Path]:
+    ranks: dict[int, Path] = {}
+    for name in _names(folder):
+        if (number := _RANK_FOLDER.fullmatch(name)) and (folder / name).is_dir():
+            if (first := ranks.setdefault(int(number[1]), folder / name).name) != name:
+                raise LoaderError(f"{folder} has both {first} and {name}; move one away")
+    return ranks
+
+
+def _markable(folder: Path) -> list[Path]:
+    """Its safetensors files. If it has only weights of another format, one of those shows that it has no mark."""
+    files = [folder / name for name in weight_files(_names(folder)) if not name.endswith(".index.json")]
+    return [path for path in files if path.suffix == ".safetensors"] or files[:1]
+
+
+def _checked(listings: list[Listing]) -> list[Listing]:
+    """A rank's folder that is read on its own must still fit those beside it. A node need not have the others."""
+    folder = Path(os.path.abspath(listings[0].folder))
+    files = [path for path in listings[0].files if path.suffix == ".safetensors"]
+    if _RANK_FOLDER.fullmatch(folder.name):
+        check_set({number: _markable(each) for number, each in _by_rank(folder.parent).items()}, complete=False)
+    elif len(files) > 1 and (read_mark(files[0]) or read_mark(files[-1])):  # other checkpoints pay for two reads only
+        check_together(files)
+    return listings
 
 
 def _in_folder(folder: Path) -> list[Listing]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fd_loader.checkpoint.companions import stage_companions
+from fd_loader.checkpoint.rank_writing import Place, rank_folder, write_rank_set
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.checkpoint.ties import tied_duplicates
 from fd_loader.checkpoint.writing import copy_companions, staging, write_file, write_shards
@@ -72,13 +73,16 @@ def _as_safetensors(checkpoint: Checkpoint, options: argparse.Namespace) -> tupl
     if (checkpoint.folder / DRAFT_FOLDER).is_dir() and not os.path.isfile(options.model):
         models[Path(DRAFT_FOLDER)] = open_checkpoint(checkpoint.folder / DRAFT_FOLDER)
     rank_folders: dict[Path, Path] = {}
+    ranks: dict[Place, dict[str, LazyTensor]] = {}
     outputs: _Outputs = {}
     dropped: dict[str, str] = {}
     for place, model in models.items():
         for number, rank in enumerate(model.ranks):
             dropped |= (duplicates := tied_duplicates(rank.tensors, model.config))
-            folder = place / f"rank{number}" if model.cut_ahead else place
+            folder = rank_folder((place, number)) if model.cut_ahead else place
             outputs[folder] = {name: cast(name, rank.tensors, dtype) for name in rank.tensors if name not in duplicates}
+            if model.cut_ahead:
+                ranks[place, number] = outputs[folder]
             if rank.folder != model.folder:
                 rank_folders[folder] = rank.folder
     stamp = _stamp(checkpoint.ranks[0].files[0])
@@ -92,8 +96,10 @@ def _as_safetensors(checkpoint: Checkpoint, options: argparse.Namespace) -> tupl
         if dtype is not None:
             for folder in (*models, *rank_folders):
                 _restate_dtype(stage / folder / "config.json", options.output / folder / "config.json", dtype.name)
-        for folder, tensors in outputs.items():
-            write_shards(in_order(tensors), stage / folder, filler, advance, stamp=stamp)
+        for place, model in models.items():
+            if not model.cut_ahead:
+                write_shards(in_order(outputs[place]), stage / place, filler, advance, stamp=stamp)
+        write_rank_set(ranks, stage, options.output, filler, advance, stamp)
     return outputs, dropped
 
 

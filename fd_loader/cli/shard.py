@@ -10,8 +10,9 @@ from typing import Any
 
 from fd_loader.checkpoint.companions import stage_companions
 from fd_loader.checkpoint.kv_scales import find_scales
+from fd_loader.checkpoint.rank_writing import Place, rank_folder, write_rank_set
 from fd_loader.checkpoint.reading import Checkpoint
-from fd_loader.checkpoint.writing import staging, write_shards
+from fd_loader.checkpoint.writing import staging
 from fd_loader.cli.options import Commands, add_command, add_parallelism, checkpoint_of
 from fd_loader.cli.output import print_json, print_table, size
 from fd_loader.cli.signals import unwinding_on_signals
@@ -20,7 +21,6 @@ from fd_loader.layouts import checkpoint as layout
 from fd_loader.planning.share import DRAFT_FOLDER, Share
 from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
-from fd_loader.tensor.order import in_order
 
 
 def register(commands: Commands) -> None:
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> None:
     if len(checkpoint.ranks) > 1:
         raise LoaderError(f"{checkpoint.folder} is cut into {len(checkpoint.ranks)} ranks already")
     models: dict[Path, Checkpoint] = {}
-    outputs: dict[tuple[Path, int], dict[str, LazyTensor]] = {}
+    outputs: dict[Place, dict[str, LazyTensor]] = {}
     for rank in range(options.tensor_parallel_size):
         for share in _shares(checkpoint, options, rank):
             # A draft block that has a folder keeps it, since its config may differ from the main model's.
@@ -43,17 +43,15 @@ def run(options: argparse.Namespace) -> None:
             models[place] = share.checkpoint
             outputs.setdefault((place, rank), {}).update(_tensors(share))
     sizes = {key: sum(tensor.nbytes for tensor in tensors.values()) for key, tensors in outputs.items()}
-    reports: list[dict[str, Any]] = []
     with staging(options.output, sum(sizes.values()), "Sharding") as (stage, filler, advance):
         for place, model in models.items():
             (stage / place).mkdir(exist_ok=True)
             stage_companions(model, stage / place, options.output / place)
-        for (place, rank), tensors in outputs.items():
-            folder = place / f"rank{rank}"
-            (stage / folder).mkdir()
-            write_shards(in_order(tensors), stage / folder, filler, advance)
-            path = str(options.output / folder)
-            reports.append({"rank": rank, "path": path, "tensors": len(tensors), "bytes": sizes[place, rank]})
+        write_rank_set(outputs, stage, options.output, filler, advance)
+    reports: list[dict[str, Any]] = [
+        {"rank": key[1], "path": str(options.output / rank_folder(key)), "tensors": len(tensors), "bytes": sizes[key]}
+        for key, tensors in outputs.items()
+    ]
     if options.json:
         print_json({"ranks": reports})
     else:
