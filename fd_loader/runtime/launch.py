@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
-import xxhash
-
-from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
+from fd_loader.checkpoint.hashing import hash_bytes, hash_json, hash_json_file, hash_value
+from fd_loader.checkpoint.kv_scales import FILE_NAME, find_scales
+from fd_loader.checkpoint.rank_sets import read_mark
+from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint, open_checkpoint
+from fd_loader.checkpoint.sampling import sample
 from fd_loader.errors import LoaderError, listing
-from fd_loader.planning.share import Share
+from fd_loader.planning.share import DRAFT_FOLDER, Share
 from fd_loader.runtime import paddle_side
 from fd_loader.sharding.placement import Placement, launched
-from fd_loader.tensor.eager import read
-from fd_loader.tensor.lazy import LazyTensor
 
-_SAMPLED_TENSORS = 64
-_SAMPLED_VALUES = 1024
 _T = TypeVar("_T")
 
 
 class Claim(NamedTuple):
     """What one process is about to load."""
 
-    fingerprint: dict[str, str]
+    fingerprint: dict[str, object]
+    """Hashes, by what a message calls them. Each is compared among the processes that have it."""
     absent: dict[int | str, set[int]]
     """For each of its MoE layers, the experts that it leaves to the others."""
 
@@ -71,13 +70,11 @@ def claim(checkpoint: Checkpoint, shares: Iterable[Share]) -> Claim:
             for layer in sorted(set(share.experts.layers) & set(share.stage_layers)):
                 left = absent.setdefault(layer, set(range(sum(share.experts.counts))))
                 left.difference_update(share.experts.slots(layer))
-    return Claim({} if _alone() else _fingerprint(checkpoint), absent)
+    return Claim({} if _alone() else fingerprint(checkpoint), absent)
 
 
 def check_claims(claims: Sequence[Claim], *, coverage: bool = True) -> None:
-    for aspect, first in claims[0].fingerprint.items():
-        if others := [rank for rank, other in enumerate(claims) if other.fingerprint[aspect] != first]:
-            raise LoaderError(f"rank {listing(others)} and rank 0 see different checkpoints: the {aspect} differ")
+    _check_same([each.fingerprint for each in claims])
     if coverage and len(claims) > 1:
         for layer in dict.fromkeys(layer for each in claims for layer in each.absent):
             if absent := sorted(set.intersection(*(each.absent[layer] for each in claims if layer in each.absent))):
@@ -91,20 +88,36 @@ def _alone() -> bool:
     return (launched() or (0, 1))[1] == 1
 
 
-def _fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
-    """Reading everything would double the load. Samples tell one fine-tune or revision from another."""
-    names = sorted(checkpoint)
-    tensors = [checkpoint[name] for name in names]
-    samples = read([_sample(tensor) for tensor in tensors[:: max(1, len(tensors) // _SAMPLED_TENSORS)]])
-    aspects = {
-        "configs": json.dumps(checkpoint.config.values, sort_keys=True, default=str).encode(),
-        "names or shapes of the tensors": ascii([names, [(t.shape, t.nbytes) for t in tensors]]).encode(),
-        "weights": b"".join(sample.tobytes() for sample in samples),
+def _check_same(fingerprints: Sequence[dict[str, object]]) -> None:
+    if all(each == fingerprints[0] for each in fingerprints):
+        return
+    for aspect in dict.fromkeys(aspect for each in fingerprints for aspect in each):
+        seen = {rank: each[aspect] for rank, each in enumerate(fingerprints) if aspect in each}
+        first = min(seen)
+        if others := [rank for rank, value in seen.items() if value != seen[first]]:
+            raise LoaderError(f"rank {listing(others)} and rank {first} see different checkpoints: the {aspect} differ")
+
+
+def fingerprint(checkpoint: Checkpoint) -> dict[str, object]:
+    aspects = _aspects(checkpoint)
+    if (folder := checkpoint.folder / DRAFT_FOLDER).is_dir():
+        with suppress(LoaderError):  # a load that needs the draft refuses it by itself
+            aspects |= {f"{name} in {DRAFT_FOLDER}/": each for name, each in _aspects(open_checkpoint(folder)).items()}
+    return aspects
+
+
+def _aspects(checkpoint: Checkpoint) -> dict[str, object]:
+    """Reading everything would double the load. A sample tells one fine-tune or revision from another."""
+    tensors = checkpoint.tensors
+    names = sorted(tensors)
+    ordered = list(map(tensors.__getitem__, names))
+    scales = dict.fromkeys(find_scales(rank.folder, checkpoint.folder) for rank in checkpoint.ranks)
+    aspects: dict[str, object] = {
+        "configs": hash_json(checkpoint.config.values),
+        "names of the tensors": hash_bytes("\0".join(names).encode(errors="backslashreplace")),
+        "shapes or types of the tensors": hash_value([[t.shape for t in ordered], [t.dtype.itemsize for t in ordered]]),
+        f"scales of {FILE_NAME}": list(map(hash_json_file, scales)),
     }
-    return {aspect: xxhash.xxh3_128_hexdigest(data) for aspect, data in aspects.items()}
-
-
-def _sample(tensor: LazyTensor) -> LazyTensor:
-    for axis, length in enumerate(tensor.shape):
-        tensor = tensor.narrow(axis, 0, min(length, _SAMPLED_VALUES if axis == tensor.ndim - 1 else 1))
-    return tensor
+    if checkpoint.cut_ahead and (mark := read_mark(checkpoint.ranks[0].files[0])):
+        aspects["sets of rank folders"] = mark.set
+    return aspects | {f"values of {name}": value for name, value in sample(tensors).items()}
