@@ -9,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoints import assert_same, kv_scales, loaded, read_back, values, watch_reads, write_json
+from checkpoints import assert_same, kv_scales, loaded, nbytes, read_back, values, watch_reads, write_json
 from recorded_runs import digests, flags, placement, run_of
+from test_sampling import watch_samples
 
 import fd_loader as fd
 from fd_loader.cache.blocks import in_blocks, tiles
-from fd_loader.cache.identity import hash_value
+from fd_loader.checkpoint.hashing import hash_value
 from fd_loader.cli import main
 from fd_loader.tensor.lazy import from_array
 from fd_loader.tensor.pieces import slabs
@@ -71,13 +72,13 @@ def test_an_entry_is_an_ordinary_checkpoint(folder):
     assert_same(read_back(entries(folder)[0]), planned(folder))
 
 
-def test_a_hit_reads_no_source_weights(folder, monkeypatch):
-    reads = watch_reads(monkeypatch)
+def test_a_hit_reads_only_a_sample_of_the_source(folder, monkeypatch):
     cached(folder)
-    reads.clear()
+    reads, sampled = watch_reads(monkeypatch), watch_samples(monkeypatch)
     tensors = cached(folder)
     assert digests(tensors) == WHOLE["parameters"]
     assert tensors.hit and of_source(reads) == []
+    assert 0 < sum(sampled) < nbytes(fd.open_checkpoint(folder)) / 20
 
 
 def test_parts_of_cached_tensors(folder):
@@ -258,6 +259,8 @@ MALFORMED = {
     "blocks that cut a value": lambda m: m["tensors"]["model.norm.weight"].update(blocks=[[1, ""], [767, ""]]),
     "half a range": lambda manifest: next(iter(manifest["source"]["files"].values()))["ranges"].pop(),
     "a time without a date": lambda manifest: manifest.update(created=2**63),
+    "an unknown type": lambda manifest: manifest["options"]["recipe"].update(dtype="F32"),
+    "a number for its code": lambda manifest: manifest.update(code=1),
     "a stray Machete mark": lambda manifest: manifest["machete"].update(w={"state": "plain", "groups": 0}),
 }
 

@@ -16,7 +16,7 @@ from checkpoints import assert_same, loaded, read_back
 from test_fuzz import NUMBERS, ROUNDS, mutated, places, scrambled
 from test_stored import cached, copy_of_model, parameters
 
-from fd_loader.cache.identity import hash_value
+from fd_loader.checkpoint.hashing import hash_value
 from fd_loader.cli import main
 
 CASES = ROUNDS // 25
@@ -138,13 +138,15 @@ def test_a_manifests_bytes(trial, rng):
 
 
 @pytest.mark.parametrize("edited", [False, True])
-def test_stamps_never_decide_between_hit_and_miss(trial, rng, edited):
-    original = trial.files["stamps.json"]
+@pytest.mark.parametrize("kind", ["stamps", "source-"])
+def test_stamps_never_decide_between_hit_and_miss(trial, rng, edited, kind):
+    ((name, original),) = (file for file in trial.files.items() if file[0].startswith(kind))
     if edited:
         path = trial.model / "model-00002-of-00002.safetensors"
         norm = read_back(trial.model)["model.norm.weight"]
         path.write_bytes(path.read_bytes().replace(norm.tobytes(), norm[::-1].tobytes()))
     for number in range(CASES):
-        stamps = mutated(rng, [*json.loads(original), rng.choice(trial.paths)])
+        known = json.loads(original)
+        stamps = mutated(rng, [*known, rng.choice(trial.paths)] if kind == "stamps" else known)
         data = json.dumps(stamps).encode() if number % 3 else scrambled(rng, original)
-        assert trial.run(rng, "stamps.json", data) != edited, data
+        assert trial.run(rng, name, data) != edited, data

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import threading
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
-from fd_loader.cache.entry import DamagedError, Entry
+from fd_loader.cache.entry import DamagedError, Entry, UnreadableError
 from fd_loader.cache.identity import Identity
-from fd_loader.cache.manifest import signature
 from fd_loader.cache.store import Store
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
-from fd_loader.errors import WriteError
+from fd_loader.errors import LoaderError, WriteError, listing
 from fd_loader.io.progress import Progress
 from fd_loader.layouts import fastdeploy
 from fd_loader.quantize.recipe import Quantization, Recipe
@@ -33,27 +32,17 @@ class Request:
         # A draft in `mtp/` keeps its entries there, where a server that is given that folder looks for them.
         self.store = Store(self.identity.share.checkpoint.folder, cache_dir)
 
-    @cached_property
-    def planned(self) -> dict[str, LazyTensor]:
-        """Straight from the source."""
-        return fastdeploy.tensors(self.identity.share, self.identity.recipe)
-
     def find(self) -> Entry | str:
-        """An entry that holds what `planned` does, or the reason why there is none."""
-        return self.store.find(self.identity, self._is_as_planned)
+        """An entry that holds what is planned, or the reason why there is none."""
+        return self.store.find(self.identity)
 
     def build(self, *, threads: int | None = None, progress: Progress = None) -> tuple[Entry, bool]:
         """The entry, and whether it was built here rather than by another process meanwhile."""
-        tensors = self.planned
+        tensors = self.identity.planned
         with self.store.locked(self.identity.key):
             if isinstance(found := self.find(), Entry):
                 return found, False
             return self.store.put(self.identity, tensors, threads=threads, progress=progress), True
-
-    def _is_as_planned(self, entry: Entry) -> bool:
-        if not entry.saved_live:
-            return True
-        return not entry.manifest["machete"] and signature(entry.stored) == signature(self.planned)
 
 
 class CachedTensors(Mapping[str, LazyTensor]):
@@ -63,19 +52,21 @@ class CachedTensors(Mapping[str, LazyTensor]):
         self._request, self._threads = request, threads
         self._lock = threading.Lock()
         self._repaired: Mapping[str, LazyTensor] | None = None
-        found = request.find()
-        self.hit = isinstance(found, Entry)
+        self.hit = False
         """Whether the tensors come from an entry that was there already, and that has proved sound so far."""
-        self.entry = found if isinstance(found, Entry) else self._build(found, progress)
-        """None if the cache could not be written, and the tensors come from the source."""
-        self._tensors = self.entry.tensors(self._repair) if self.entry else request.planned
+        self.entry = self._obtain(progress)
+        """None if the cache could not be used, and the tensors come from the source."""
+        self._tensors = self.entry.tensors(self._repair) if self.entry else request.identity.planned
 
-    def _build(self, reason: str, progress: Progress) -> Entry | None:
-        outdated = self._request.store.paths(self._request.identity.key)
-        log.log(logging.WARNING if outdated else logging.INFO, "cache miss: %s", reason)
+    def _obtain(self, progress: Progress) -> Entry | None:
+        request = self._request
         try:
-            entry, built = self._request.build(threads=self._threads, progress=progress)
-        except WriteError as error:
+            if isinstance(found := request.find(), Entry):
+                self.hit = True
+                return found
+            log.log(logging.INFO if found == Store.NO_ENTRY else logging.WARNING, "cache miss: %s", found)
+            entry, built = request.build(threads=self._threads, progress=progress)
+        except (WriteError, UnreadableError) as error:
             log.warning("%s", error)
             return None
         self.hit = not built
@@ -88,9 +79,9 @@ class CachedTensors(Mapping[str, LazyTensor]):
                 log.warning("%s", damage)
                 self._request.store.drop(self.entry.path)
                 stuck = self.entry.path in self._request.store.paths()
-                self.entry = None if stuck else self._build("the entry was damaged", progress=False)
+                self.entry = None if stuck else self._obtain(progress=False)
                 self.hit = False
-                planned = self._request.planned
+                planned = self._request.identity.planned
                 self._repaired = self.entry.tensors(lambda _: planned) if self.entry else planned
             return self._repaired
 
@@ -119,6 +110,10 @@ def cached(
 
     `.hit` says which happened. `options` are that layout's: `dtype`, `machete`, `lm_head_fp32`, `moe_gate_fp32`.
     """
+    known = [name for name, each in inspect.signature(Recipe.of).parameters.items() if each.kind is each.KEYWORD_ONLY]
+    if unknown := [name for name in options if name not in known]:
+        raise LoaderError(f"cached takes no {listing(unknown)}; the layout's options are {listing(known)}")
+    options = {name: value for name, value in options.items() if value is not None}
     checkpoint = as_checkpoint(source)
     recipe = Recipe.of(checkpoint.config, quantization, arch, **options)
     return CachedTensors(Request(checkpoint, placement, recipe, cache_dir), threads, progress)

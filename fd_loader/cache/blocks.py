@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 
-from fd_loader.cache.identity import hash_bytes
+from fd_loader.checkpoint.hashing import hash_bytes
 from fd_loader.io.memory import Array, raw
 from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor, compute, concat, from_array

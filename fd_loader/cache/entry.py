@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from fd_loader.cache.blocks import Cuts, in_blocks
-from fd_loader.cache.identity import FORMAT_VERSION, hash_bytes
+from fd_loader.cache.identity import FORMAT_VERSION
 from fd_loader.cache.manifest import Manifest, check, request_of, version_of
+from fd_loader.checkpoint.hashing import hash_bytes
 from fd_loader.checkpoint.reading import open_checkpoint
 from fd_loader.errors import LoaderError
 from fd_loader.formats.jsonfile import read_object
@@ -37,6 +38,10 @@ class NewerFormatError(LoaderError):
     """An entry that a later version wrote."""
 
 
+class UnreadableError(LoaderError):
+    """A cache or an entry that this user may not read. It may well be sound."""
+
+
 @dataclass(frozen=True)
 class Entry:
     path: Path
@@ -56,6 +61,8 @@ class Entry:
         except NewerFormatError:
             raise
         except LoaderError as error:
+            if isinstance(error.__cause__, PermissionError):
+                raise UnreadableError(str(error)) from None
             raise DamagedError(f"cache entry {path} is damaged: {error}") from None
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise DamagedError(f"cache entry {path} is damaged: its manifest is malformed ({error!r})") from None
@@ -72,6 +79,16 @@ class Entry:
     @property
     def saved_live(self) -> bool:
         return bool(self.manifest["made_by"] == "server")
+
+    @property
+    def code(self) -> str | None:
+        """A hash of the fd_loader that made it."""
+        return self.manifest.get("code")
+
+    @property
+    def engine(self) -> str | None:
+        """The FastDeploy and Paddle that packed it, if it was saved live."""
+        return self.manifest.get("engine")
 
     def request(self) -> tuple[Recipe, Placement]:
         """What it was built for."""

@@ -1,26 +1,26 @@
 """What a cache entry was made from, and whether that is still so.
 
 An entry's name holds a key of the options. Its manifest records the source: the config, where each tensor lay, and
-a hash of every byte range that was read. As in git, a file is hashed again only when its stat is a new one.
+a hash of every byte range that was read. A file is hashed again only when it looks new. Its look is its stat, as in
+git, together with a sample of the rank's weights, since reproducible images give different models the same stats.
 """
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import orjson
-import xxhash
-
+from fd_loader.checkpoint.hashing import hash_bytes, hash_json, hash_value
+from fd_loader.checkpoint.sampling import sample
 from fd_loader.errors import LoaderError, listing, os_errors
 from fd_loader.io.files import File
-from fd_loader.io.memory import Array, raw
+from fd_loader.io.memory import Array
+from fd_loader.layouts import fastdeploy
 from fd_loader.planning.share import Share
 from fd_loader.quantize.recipe import Recipe
 from fd_loader.tensor.dtypes import BYTE
@@ -35,14 +35,12 @@ Range = tuple[int, int]
 """An offset and a length."""
 
 
-def hash_bytes(data: Array | bytes) -> str:
-    state = xxhash.xxh3_128()
-    state.update(data if isinstance(data, bytes) else raw(data).data)  # unlike the one-call form, frees the GIL
-    return state.hexdigest()
+class Look(NamedTuple):
+    """What a write to a file changes even if it restores size and time, and what another model in its place changes."""
 
-
-def hash_value(value: object) -> str:
-    return hash_bytes(orjson.dumps(value, option=orjson.OPT_SORT_KEYS))
+    inode: int
+    """Some mounts renumber their files at any time, so a new one calls for a hash but does not show a change."""
+    state: tuple[object, ...]
 
 
 def path_text(folder: Path) -> str:
@@ -50,12 +48,23 @@ def path_text(folder: Path) -> str:
     return _escaped(os.path.realpath(folder))
 
 
-class Identity:
-    """One rank's content: what is asked for, and of which source."""
+def stamps_of(source: Mapping[str, Any], looks: Mapping[str, Look]) -> dict[str, str]:
+    """A stamp says that a file which looks like this holds what the source's record says."""
+    return {name: hash_json([name, *look, source["files"][name]["hash"]]) for name, look in looks.items()}
 
-    def __init__(self, share: Share, recipe: Recipe) -> None:
+
+class Identity:
+    """One rank's content: what is asked for, and of which source. A server names the `engine` that packs it."""
+
+    def __init__(self, share: Share, recipe: Recipe, engine: str | None = None) -> None:
         self.share = share
         self.recipe = recipe
+        self.engine = engine
+        self.misses: dict[Path, str] = {}
+        """The entries that have proved not to hold this content, and why."""
+        self.doubted: set[Path] = set()
+        """Those of them that were missed for who made them. A loaded server can still show that they are right."""
+        self._sample: str | None = None
         self.folder = share.checkpoint.folder.absolute()
         placement, experts = share.placement, share.experts
         slots = [experts.slots(layer) for layer in experts.layers] if experts.counts else []
@@ -71,6 +80,11 @@ class Identity:
         }
         self.key = hash_value([FORMAT_VERSION, self.options])[:20]
 
+    @cached_property
+    def planned(self) -> dict[str, LazyTensor]:
+        """Straight from the source."""
+        return fastdeploy.tensors(self.share, self.recipe)
+
     def record(self, hashes: Mapping[str, Mapping[Range, str]]) -> dict[str, Any]:
         """The source, given the hash of each range that was read from it."""
         files = {
@@ -79,32 +93,34 @@ class Identity:
         }
         return {"path": path_text(self.folder), "config": self._config, "tensors": self._places, "files": files}
 
-    def difference(self, record: Mapping[str, Any], trusted: Collection[str]) -> str | None:
-        """How the source differs from the recorded one, if it does. Files with a `trusted` stamp are not read."""
+    def header_difference(self, record: Mapping[str, Any]) -> str | None:
+        """How the source differs from the recorded one, as far as shows without reading weights."""
         config = self._config
         if keys := [key for key in {**config, **record["config"]} if config.get(key) != record["config"].get(key)]:
             return f"config.json differs in {listing(keys)}"
         if record["tensors"] != self._places or not record["files"].keys() <= self.files.keys():
             return "the names, shapes or places of the tensors differ, or the KV-cache scales do"
-        for name, known in record["files"].items():
-            if self.stamp(name) not in trusted:
-                ranges = list(zip(known["ranges"][::2], known["ranges"][1::2], strict=True))
-                if _combined(_hash_ranges(self.files[name], ranges)) != known["hash"]:
-                    return f"the weights in {name} differ"
         return None
 
-    def stamp(self, name: str) -> str:
-        """What any write to a file changes, even one that restores its size and modification time."""
-        now = _stat(self.files[name])
-        return f"{name}:{now.st_ino}:{now.st_size}:{now.st_mtime_ns}:{now.st_ctime_ns}"
+    def holds(self, name: str, known: Mapping[str, Any]) -> bool:
+        """Whether a file's recorded ranges still have their hash."""
+        ranges = list(zip(known["ranges"][::2], known["ranges"][1::2], strict=True))
+        return bool(_combined(_hash_ranges(self.files[name], ranges)) == known["hash"])
 
-    def settled_stamps(self) -> dict[str, str]:
-        """Stamps taken once any further write would change them: file times move in ticks, of up to two seconds."""
-        for file in self.files.values():
-            changed = _stat(file).st_ctime_ns
+    def looks(self, names: Iterable[str], *, anew: bool = False) -> dict[str, Look]:
+        """The sample is taken once, unless it is asked for `anew`."""
+        if anew or self._sample is None:
+            self._sample = hash_json([path_text(self.folder), sample(self._inputs)])
+        stats = {name: _stat(self.files[name]) for name in names}
+        return {n: Look(s.st_ino, (s.st_size, s.st_mtime_ns, s.st_ctime_ns, self._sample)) for n, s in stats.items()}
+
+    def settled_looks(self, names: Collection[str]) -> dict[str, Look]:
+        """Taken once any further write would change them: file times move in ticks, of up to two seconds."""
+        for name in names:
+            changed = _stat(self.files[name]).st_ctime_ns
             tick = 0.012 if changed % 10**9 else 2.0
             time.sleep(min(tick, max(0.0, tick - (time.time_ns() - changed) / 1e9)))
-        return {name: self.stamp(name) for name in self.files}
+        return self.looks(names, anew=True)
 
     @cached_property
     def files(self) -> dict[str, File]:
@@ -116,8 +132,19 @@ class Identity:
         return _escaped(os.path.relpath(file.path, self.folder))
 
     @cached_property
+    def _inputs(self) -> dict[str, LazyTensor]:
+        """The rank's tensors as stored. A padded vocabulary is put together from the other rank folders too."""
+        selected, ranks = self.share.selected, self.share.checkpoint.ranks
+        inputs = {weight.tensor_name(part): tensor for weight in selected for part, tensor in weight.parts.items()}
+        if len(ranks) > 1:
+            outer = [weight.tensor_name(part) for weight in selected if weight.layer is None for part in weight.parts]
+            for number, rank in enumerate(ranks):
+                inputs |= {f"rank{number}/{name}": rank.tensors[name] for name in outer if name in rank.tensors}
+        return inputs
+
+    @cached_property
     def _config(self) -> dict[str, str]:
-        return {_escaped(key): hash_bytes(_canonical(value))[:16] for key, value in self.share.config.values.items()}
+        return {_escaped(key): hash_json(value)[:16] for key, value in self.share.config.values.items()}
 
     @cached_property
     def _places(self) -> str:
@@ -138,11 +165,12 @@ class Recorder:
 
     def __init__(self, identity: Identity) -> None:
         self._identity = identity
-        self._stamps = identity.settled_stamps()
-        self._hashes: dict[File, dict[Range, str]] = {file: {} for file in identity.files.values()}
+        self._looks = identity.settled_looks(identity.files)
+        # By path, since whoever loads may have opened the files again.
+        self._hashes: dict[Path, dict[Range, str]] = {file.path: {} for file in identity.files.values()}
 
     def __call__(self, file: File, offset: int, data: Array) -> None:
-        self._hashes[file][offset, len(data)] = hash_bytes(data)
+        self._hashes[file.path][offset, len(data)] = hash_bytes(data)
 
     def read(self, tensors: Iterable[LazyTensor]) -> None:
         """Record tensors that something else will load."""
@@ -152,11 +180,12 @@ class Recorder:
     def finish(self) -> tuple[dict[str, Any], list[str]]:
         """The source's record, and the stamps for which it holds."""
         identity = self._identity
-        hashes = {name: self._hashes[file] for name, file in identity.files.items() if self._hashes[file]}
-        for name in hashes:
-            if identity.stamp(name) != self._stamps[name]:
-                raise LoaderError(f"{identity.files[name].path} changed while it was being read; try again")
-        return identity.record(hashes), [self._stamps[name] for name in hashes]
+        hashes = {name: self._hashes[file.path] for name, file in identity.files.items() if self._hashes[file.path]}
+        looks = identity.looks(hashes, anew=True)
+        if any(look.state != self._looks[name].state for name, look in looks.items()):
+            raise LoaderError(f"the checkpoint in {identity.folder} changed while it was being read; try again")
+        source = identity.record(hashes)
+        return source, list(stamps_of(source, looks).values())
 
 
 def _stat(file: File) -> os.stat_result:
@@ -166,10 +195,6 @@ def _stat(file: File) -> os.stat_result:
 
 def _escaped(text: str) -> str:
     return ascii(text)[1:-1]
-
-
-def _canonical(value: object) -> bytes:
-    return json.dumps(value, sort_keys=True, default=str).encode()
 
 
 def _combined(ranges: Mapping[Range, str]) -> str:

@@ -9,11 +9,13 @@ from types import UnionType
 from typing import Any
 
 from fd_loader.cache.blocks import Checksums, tiles
-from fd_loader.cache.identity import FORMAT_VERSION, Identity, hash_value
+from fd_loader.cache.identity import FORMAT_VERSION, Identity
+from fd_loader.cache.maker import our_code
+from fd_loader.checkpoint.hashing import hash_value
 from fd_loader.errors import LoaderError
-from fd_loader.quantize.recipe import Recipe
+from fd_loader.quantize.recipe import METHODS, Recipe
 from fd_loader.sharding.placement import Placement
-from fd_loader.tensor.dtypes import INT32
+from fd_loader.tensor.dtypes import FLOATS, INT32
 from fd_loader.tensor.lazy import LazyTensor
 
 Manifest = Mapping[str, Any]
@@ -31,6 +33,8 @@ def describe(
         "version": FORMAT_VERSION,
         "created": int(time.time()),
         "made_by": "server" if live else "build",
+        "code": our_code(),
+        "engine": identity.engine if live else None,
         "options": identity.options,
         "placement": asdict(identity.share.placement),
         "source": source,
@@ -54,7 +58,7 @@ def version_of(manifest: Manifest) -> int:
 
 def check(manifest: Manifest, stored: Mapping[str, LazyTensor]) -> None:
     """Look up all that is used later. A malformed value raises whatever using it does."""
-    described, source = manifest["tensors"], manifest["source"]
+    described = manifest["tensors"]
     if signature(stored) != {name: (t["dtype"], tuple(t["shape"])) for name, t in described.items()}:
         raise LoaderError("its files do not hold the tensors of its manifest")
     for name, tensor in stored.items():
@@ -70,9 +74,16 @@ def check(manifest: Manifest, stored: Mapping[str, LazyTensor]) -> None:
         _counts(row)
     _require(options["recipe"], dense=text, experts=text, dtype=str, machete=text, kv_cache=text, foreign=str)
     recipe, _ = request_of(manifest)
+    known = recipe.dtype in FLOATS and {recipe.dense, recipe.experts} <= {None, *METHODS}
+    if not known or not all(isinstance(pattern, str) for pattern in recipe.skipped):
+        raise ValueError("its recipe is none that we know")
     if manifest["machete"] != _machete(recipe, stored, live=manifest["made_by"] == "server"):
         raise LoaderError("its Machete marks are not those of its tensors")
+    _require({"code": None, "engine": None, **manifest}, code=text, engine=text)  # release 0.1.0 wrote neither
+    check_source(manifest["source"])
 
+
+def check_source(source: Mapping[str, Any]) -> None:
     _require(source, path=str, config=dict, tensors=str, files=dict)
     for file in source["files"].values():
         _require(file, ranges=list, hash=str)

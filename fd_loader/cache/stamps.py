@@ -1,31 +1,131 @@
-"""The source files' stats that are known to mean an entry's recorded content. Losing them only costs a hash."""
+"""What has been learnt about an entry since it was written. Losing it only costs learning it again.
+
+It is kept in the entry's folder or, if that cannot be written, in a folder of the user's own.
+"""
 
 from __future__ import annotations
 
+import logging
+import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import orjson
 
+from fd_loader.cache.entry import Entry
+from fd_loader.cache.maker import our_code
+from fd_loader.cache.manifest import check_source
+from fd_loader.checkpoint.hashing import hash_value
 from fd_loader.errors import LoaderError
 from fd_loader.formats.jsonfile import read_json
 
-_FILE = "stamps.json"
+log = logging.getLogger(__name__)
+
+_STAMPS = "stamps.json"
+_REVOKED = "not "
+_ENGINE = "engine "
 _MOST = 20_000
 
 
-def read_stamps(entry: Path) -> list[str]:
-    """The newest first. Ours are in ASCII, and other text might not survive being written back."""
-    with suppress(LoaderError):
-        if isinstance(stamps := read_json(entry / _FILE), list):
-            return [stamp for stamp in stamps if isinstance(stamp, str) and stamp.isascii()]
-    return []
+def read_stamps(entry: Path) -> set[str]:
+    stamps = {stamp for listed in _read(entry, _STAMPS) for stamp in _texts(listed)}
+    return {stamp for stamp in stamps if _REVOKED + stamp not in stamps}
 
 
-def add_stamps(entry: Path, stamps: Iterable[str]) -> None:
-    draft = entry / f"{_FILE}.{uuid.uuid4().hex}"
-    with suppress(OSError):  # a read-only cache still serves
-        draft.write_bytes(orjson.dumps(list(dict.fromkeys([*stamps, *read_stamps(entry)]))[:_MOST]))
-        draft.replace(entry / _FILE)
+def add_stamps(entry: Path, stamps: Collection[str]) -> None:
+    _replace(entry, [_REVOKED + stamp for stamp in stamps], stamps)
+
+
+def revoke_stamps(entry: Path, stamps: Collection[str]) -> None:
+    """They are contradicted rather than deleted, since they may lie in a cache that is read-only."""
+    _replace(entry, stamps, [_REVOKED + stamp for stamp in stamps])
+
+
+def read_engines(entry: Entry) -> set[str]:
+    """The engines that saved the entry or have been served from it."""
+    noted = {stamp.removeprefix(_ENGINE) for stamp in read_stamps(entry.path) if stamp.startswith(_ENGINE)}
+    return noted | ({entry.engine} if entry.engine else set())
+
+
+def add_engine(entry: Entry, engine: str) -> None:
+    add_stamps(entry.path, [_ENGINE + engine])
+
+
+def read_vouched(entry: Entry, engine: str | None) -> Any:
+    """The source from which our code has been seen to make the entry's bytes, alone or with an engine; or None."""
+    for note in _read(entry.path, f"source-{_maker(engine)}.json"):
+        with suppress(LookupError, TypeError, ValueError, AttributeError):
+            if note["checksum"] == _seal(entry, engine, note["source"]):
+                check_source(note["source"])
+                return note["source"]
+    return None
+
+
+def add_vouched(entry: Entry, engine: str | None, source: Mapping[str, Any]) -> None:
+    _write(entry.path, f"source-{_maker(engine)}.json", {"source": source, "checksum": _seal(entry, engine, source)})
+
+
+def _maker(engine: str | None) -> str:
+    return hash_value([our_code(), engine])[:16]
+
+
+def _seal(entry: Entry, engine: str | None, source: Mapping[str, Any]) -> str:
+    return hash_value([entry.manifest["checksum"], _maker(engine), source])
+
+
+def _replace(entry: Path, old: Collection[str], new: Collection[str]) -> None:
+    """The newest come first, and the oldest are dropped."""
+    known = [stamp for listed in _read(entry, _STAMPS) for stamp in _texts(listed)]
+    unwanted = set(old)
+    _write(entry, _STAMPS, [stamp for stamp in dict.fromkeys([*new, *known]) if stamp not in unwanted][:_MOST])
+
+
+def _texts(listed: object) -> list[str]:
+    """Ours are in ASCII, and other text might not survive being written back."""
+    return [text for text in listed if isinstance(text, str) and text.isascii()] if isinstance(listed, list) else []
+
+
+def _read(entry: Path, name: str) -> Iterator[Any]:
+    for folder in (entry, *(spare / entry.name for spare in _spare_folders() if _is_private(spare))):
+        with suppress(LoaderError):
+            yield read_json(folder / name)
+
+
+def _write(entry: Path, name: str, value: object) -> None:
+    data = orjson.dumps(value)
+    with suppress(OSError):
+        return _publish(entry / name, data)
+    for spare in _spare_folders():
+        with suppress(OSError):
+            spare.mkdir(0o700, parents=True, exist_ok=True)
+            if _is_private(spare):
+                (spare / entry.name).mkdir(exist_ok=True)
+                return _publish(spare / entry.name / name, data)
+    log.warning("the check of %s will be repeated at every start; set XDG_CACHE_HOME to a writable folder", entry)
+
+
+def _publish(path: Path, data: bytes) -> None:
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _spare_folders() -> list[Path]:
+    """A container's user often has no home."""
+    homes = [os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), os.environ.get("TMPDIR") or "/tmp"]
+    return [Path(home, f"fd_loader-{os.geteuid()}") for home in homes if os.path.isabs(home)]
+
+
+def _is_private(folder: Path) -> bool:
+    """A stamp that another user left could make us serve a stale entry."""
+    try:
+        status = folder.lstat()
+    except OSError:
+        return False
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
+import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fd_loader.cache.entry import MANIFEST, DamagedError, Entry, NewerFormatError
+from fd_loader.cache.entry import MANIFEST, DamagedError, Entry, NewerFormatError, UnreadableError
 from fd_loader.cache.identity import Identity, Recorder, path_text
-from fd_loader.cache.stamps import add_stamps, read_stamps
+from fd_loader.cache.locking import Lock, locking
+from fd_loader.cache.matching import difference, is_stamped
+from fd_loader.cache.receipts import RECEIPT, tag_of, write_receipt
 from fd_loader.cache.writing import write_entry
 from fd_loader.checkpoint.reading import PathLike
 from fd_loader.errors import LoaderError, WriteError
@@ -20,14 +22,15 @@ from fd_loader.io.progress import Progress, reporting
 from fd_loader.io.writer import check_space, publishing
 from fd_loader.tensor.lazy import LazyTensor
 
-log = logging.getLogger(__name__)
-
 _VARIABLE = "FD_LOADER_CACHE_DIR"
 
 # entry-<key of the options>-<random>: models with equal options can share a folder, and no entry is ever overwritten.
 _ENTRY = re.compile(r"entry-([0-9a-f]{20})-[0-9a-f]{8}")
 _REMAINS = re.compile(rf"\.{_ENTRY.pattern}\.[0-9a-f]{{12}}\.partial")
-_OUR_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|manifest\.json|stamps\.json(\.\w+)?")
+_OUR_FILES = re.compile(
+    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|manifest\.json|(stamps|source-[0-9a-f]{16})\.json(\.\w+)?"
+)
+_ABANDONED = 3600  # seconds without a write, after which a build counts as dead where no lock can tell
 
 
 class Store:
@@ -40,62 +43,45 @@ class Store:
 
     def paths(self, key: str | None = None) -> list[Path]:
         """The entries, sound or not; all of them, or those for one key."""
-        return [path for path in self._matching(_ENTRY, key) if os.path.lexists(path / MANIFEST)]
+        return [path for path in self._folders(_ENTRY, key) if not _lacks_manifest(path)]
 
-    def find(self, identity: Identity, accept: Callable[[Entry], bool] = lambda entry: True) -> Entry | str:
+    def receipts(self, model: Path) -> list[Path]:
+        """One for each key under which an entry was published for this model, and not pruned."""
+        found = filter(None, map(RECEIPT.fullmatch, self._names()))
+        return [self.folder / name[0] for name in found if self._private or name[2] == tag_of(model)]
+
+    def find(self, identity: Identity) -> Entry | str:
         """The entry that holds this content, or else the reason for the miss."""
         reason = self.NO_ENTRY
         candidates = []
         for path in self.paths(identity.key):
             try:
                 candidates.append(Entry.open(path))
-            except (DamagedError, NewerFormatError) as error:
+            except (DamagedError, NewerFormatError, UnreadableError) as error:
                 reason = str(error)
-        # Its own entry comes last, since that one's reason is the one to report; but a trusted one comes first.
-        candidates.sort(key=lambda entry: (not self._trusted(entry, identity), self.belongs(entry, identity.folder)))
+        if len(candidates) > 1:
+            # Its own entry comes last, since that one's reason is the one to report; but a stamped one comes first.
+            candidates.sort(key=lambda entry: (not is_stamped(entry, identity), self.belongs(entry, identity.folder)))
         for entry in candidates:
-            if not accept(entry):
-                reason = f"{entry.path} was saved by a server in a form of its own"
-            elif difference := self.difference(entry, identity):
-                reason = difference
-            else:
+            if not (found := identity.misses.get(entry.path) or difference(entry, identity)):
                 return entry
+            reason = identity.misses[entry.path] = found
         return reason
-
-    def difference(self, entry: Entry, identity: Identity) -> str | None:
-        """How the source differs from the entry's. If it does not, its files' stats are trusted from now on."""
-        if self._trusted(entry, identity):
-            return identity.difference(entry.source, read_stamps(entry.path))
-        before = identity.settled_stamps()
-        difference = identity.difference(entry.source, read_stamps(entry.path))
-        if difference is None:
-            steady = [before[name] for name in entry.source["files"] if identity.stamp(name) == before[name]]
-            add_stamps(entry.path, steady)
-        return difference
 
     @contextmanager
     def locked(self, key: str, *, wait: bool = True) -> Iterator[bool]:
-        """The right to change a key's entries, and whether it was had. The kernel frees a dead process's lock."""
-        from filelock import FileLock, Timeout
+        """Whether a key's entries are ours to change.
 
-        with self._writing():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.folder / f"entry-{key}.lock")
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                if wait:
-                    log.info("waiting for another process, which is building this entry")
-                    lock.acquire()
-        try:
-            if lock.is_locked:
-                with self._writing():
-                    for path in self._matching(_REMAINS, key) + self._matching(_ENTRY, key):
-                        if _REMAINS.fullmatch(path.name) or not os.path.lexists(path / MANIFEST):
-                            remove(path)
-            yield lock.is_locked
-        finally:
-            lock.release()
+        Where the file system has no locks they always are. Two processes may then build at once, each its own copy.
+        """
+        with ExitStack() as resources:
+            with self._writing():
+                self.folder.mkdir(parents=True, exist_ok=True)
+                lock = resources.enter_context(locking(self.folder / f"entry-{key}.lock", wait=wait))
+                for path in self._folders(_REMAINS, key) + list(filter(_lacks_manifest, self._folders(_ENTRY, key))):
+                    if lock is Lock.HELD or (lock is Lock.UNSUPPORTED and _is_abandoned(path)):
+                        remove(path)
+            yield lock is not Lock.BUSY
 
     def put(
         self,
@@ -114,6 +100,7 @@ class Store:
             check_space(self.folder, size)
             with publishing(path) as stage, reporting(progress, "Building the cache", size) as advance:
                 write_entry(stage, identity, tensors, advance, loaded=loaded, threads=threads)
+            write_receipt(self.folder, identity)
         return Entry.open(path)
 
     def belongs(self, entry: Entry, model: Path) -> bool:
@@ -137,26 +124,26 @@ class Store:
 
     def clear_remains(self) -> None:
         """Remove what killed builds left. Running builds are left alone."""
-        for key in {key_of(path) for path in self._matching(_REMAINS, None)}:
+        for key in {key_of(path) for path in self._folders(_REMAINS, None)}:
             with self.locked(key, wait=False):
                 pass
 
-    def _matching(self, pattern: re.Pattern[str], key: str | None) -> list[Path]:
+    def _names(self) -> list[str]:
         try:
-            with os.scandir(self.folder) as found:
-                names = [item.name for item in found if item.is_dir(follow_symlinks=False)]
-        except OSError:  # there is no cache yet, or none that we may read
+            return sorted(os.listdir(self.folder))
+        except (FileNotFoundError, NotADirectoryError):  # there is no cache yet
             return []
-        return [self.folder / name for name in sorted(names) if (m := pattern.fullmatch(name)) and key in (None, m[1])]
+        except OSError as error:
+            raise UnreadableError(f"cannot read the cache {self.folder}: {error.strerror or error}") from error
 
-    def _trusted(self, entry: Entry, identity: Identity) -> bool:
-        stamps = set(read_stamps(entry.path))
-        return all(name in identity.files and identity.stamp(name) in stamps for name in entry.source["files"])
+    def _folders(self, pattern: re.Pattern[str], key: str | None) -> list[Path]:
+        named = [self.folder / name for name in self._names() if (m := pattern.fullmatch(name)) and key in (None, m[1])]
+        return [path for path in named if not os.path.islink(path) and not os.path.isfile(path)]
 
     def _remove_superseded(self, identity: Identity) -> None:
         for path in self.paths(identity.key):
             try:
-                superseded = self.belongs(Entry.open(path), identity.folder)
+                superseded = self.belongs(Entry.open(path), identity.folder) and path in identity.misses
             except LoaderError as error:
                 superseded = isinstance(error, DamagedError)
             if superseded:
@@ -166,7 +153,7 @@ class Store:
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, WriteError, NotImplementedError) as error:  # the last: a file system without locks
+        except (OSError, WriteError) as error:
             raise WriteError(
                 f"the cache cannot be written: {error}; move it with --cache-dir or {_VARIABLE}"
             ) from error
@@ -174,6 +161,21 @@ class Store:
 
 def key_of(path: Path) -> str:
     return path.name.split("-")[1]
+
+
+def _lacks_manifest(entry: Path) -> bool:
+    """False where we may not look, so that such an entry is reported and not taken for remains."""
+    try:
+        os.lstat(entry / MANIFEST)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return False
+
+
+def _is_abandoned(folder: Path) -> bool:
+    with suppress(FileNotFoundError):  # it has just been published
+        return all(time.time() - path.lstat().st_mtime > _ABANDONED for path in (folder, *folder.iterdir()))
+    return False
 
 
 def remove(path: Path) -> None:

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from fd_loader.cache import Request
-from fd_loader.cache.entry import DamagedError, Entry, NewerFormatError
+from fd_loader.cache.entry import DamagedError, Entry, NewerFormatError, UnreadableError
 from fd_loader.cache.identity import Identity
+from fd_loader.cache.matching import difference
+from fd_loader.cache.receipts import read_receipt
 from fd_loader.cache.store import Store, key_of, remove
 from fd_loader.checkpoint.hub import locate
 from fd_loader.checkpoint.reading import Checkpoint
@@ -42,7 +44,7 @@ def register(commands: Commands) -> None:
     parsers = [
         builder := add_command(actions, "build", build, "build each rank's entry, with no GPU"),
         add_command(actions, "list", show, "list a model's entries"),
-        add_command(actions, "verify", verify, "check every byte of each entry, and that its source is unchanged"),
+        add_command(actions, "verify", verify, "check every byte of each entry and of its source"),
         pruner := add_command(actions, "prune", prune, "remove stale and damaged entries, and what killed builds left"),
     ]
     for parser in parsers:
@@ -79,53 +81,84 @@ def build(options: argparse.Namespace) -> None:
     _report(options, rows, ["rank", "status", "size", "path"])
 
 
-def show(options: argparse.Namespace) -> None:
-    _report(options, _survey(options, read_weights=False), _COLUMNS)
+def show(options: argparse.Namespace) -> int:
+    rows = _survey(options, read_weights=False)
+    _report(options, rows, _COLUMNS)
+    return int(any(row["status"] == "unreadable" for row in rows))
 
 
 def verify(options: argparse.Namespace) -> int:
     rows = _survey(options, read_weights=True)
     _report(options, rows, _COLUMNS)
-    return int(any(row["status"] in ("damaged", "stale") for row in rows))
+    statuses = {row["status"] for row in rows}
+    if statuses <= _NOT_OURS:
+        log.error("nothing to verify: %s holds no entry of this model that we can read", _stores(options)[0].folder)
+    return int(statuses - _NOT_OURS != {"ok"})
 
 
-def prune(options: argparse.Namespace) -> None:
+def prune(options: argparse.Namespace) -> int:
     stores = {store.folder: store for store in _stores(options)}
     for store in stores.values():
         store.clear_remains()
-    unwanted = ("damaged", "stale", "ok") if options.all else ("damaged", "stale")
-    rows = [row for row in _survey(options, read_weights=not options.all) if row["status"] in unwanted]
-    for row in rows:
-        path = Path(row["path"])
+    surveyed = _survey(options, read_weights=not options.all)
+    unwanted = {"damaged", "stale", "missing", *["ok"] * options.all}
+    for path in [Path(row["path"]) for row in surveyed if row["status"] in unwanted - {"missing"}]:
         with stores[path.parent].locked(key_of(path)), os_errors("remove", path):
             remove(path)
-    _report(options, rows, _COLUMNS, empty="nothing to remove")
+    kept = [row for row in surveyed if row["status"] not in unwanted]
+    for store in stores.values():
+        for receipt in _receipts_without_entry(store, _model_folder(options), kept):
+            with os_errors("remove", receipt):
+                receipt.unlink(missing_ok=True)
+    _report(options, [row for row in surveyed if row["status"] in unwanted], _COLUMNS, empty="nothing to remove")
+    for reason in (unreadable := [row["reason"] for row in kept if row["status"] == "unreadable"]):
+        log.error("%s", reason)
+    return int(bool(unreadable))
 
 
 _COLUMNS = ["status", "quantization", "TP rank", "experts", "size", "created", "path", "reason"]
+_FAULTS = {DamagedError: "damaged", NewerFormatError: "newer", UnreadableError: "unreadable"}
+_NOT_OURS = {"other model", "newer"}
 
 
 def _planned(options: argparse.Namespace, checkpoint: Checkpoint, placement: Placement) -> tuple[Share, Request]:
     request = request_of(options, checkpoint, placement)
-    _ = request.planned  # every rank is refused before any is built
+    _ = request.identity.planned  # every rank is refused before any is built
     return request.identity.share, request
 
 
 def _nbytes(request: Request) -> int:
-    return sum(tensor.nbytes for tensor in request.planned.values())
+    return sum(tensor.nbytes for tensor in request.identity.planned.values())
+
+
+def _model_folder(options: argparse.Namespace) -> Path:
+    location = locate(options.model, options.revision)
+    return location if location.is_dir() else location.parent
 
 
 def _stores(options: argparse.Namespace) -> list[Store]:
     """The model's, and its draft's if that is another."""
-    location = locate(options.model, options.revision)
-    folder = location if location.is_dir() else location.parent
+    folder = _model_folder(options)
     main, draft = (Store(each, options.cache_dir) for each in (folder, folder / DRAFT_FOLDER))
     return [main] if draft.folder == main.folder else [main, draft]
 
 
 def _survey(options: argparse.Namespace, read_weights: bool) -> list[dict[str, Any]]:
-    checkpoint = checkpoint_of(options)
-    return [_examine(store, path, checkpoint, read_weights) for store in _stores(options) for path in store.paths()]
+    checkpoint, rows = checkpoint_of(options), []
+    for store in _stores(options):
+        rows += (own := [_examine(store, path, checkpoint, read_weights) for path in store.paths()])
+        for receipt in {key_of(path): path for path in _receipts_without_entry(store, checkpoint.folder, own)}.values():
+            reason = f"the entry for {read_receipt(receipt)} was built, and is gone"
+            rows.append({"path": str(receipt), "status": "missing", "reason": reason})
+    return rows
+
+
+def _receipts_without_entry(store: Store, model: Path, rows: list[dict[str, Any]]) -> list[Path]:
+    """The receipts of the model and its draft for which the rows have no entry."""
+    entries = [Path(row["path"]) for row in rows if row["status"] != "other model"]
+    keys = {key_of(path) for path in entries if path.parent == store.folder}
+    receipts = {*store.receipts(model), *store.receipts(model / DRAFT_FOLDER)}
+    return sorted(path for path in receipts if key_of(path) not in keys)
 
 
 def _examine(store: Store, path: Path, checkpoint: Checkpoint, read_weights: bool) -> dict[str, Any]:
@@ -133,26 +166,28 @@ def _examine(store: Store, path: Path, checkpoint: Checkpoint, read_weights: boo
     try:
         entry = Entry.open(path)
         row |= _describe(entry)
-        row["status"], row["reason"] = _standing(store, entry, checkpoint)
+        row["status"], row["reason"] = _standing(store, entry, checkpoint, read_weights)
         if read_weights and row["status"] == "ok":
             with reporting(None, "Verifying", entry.nbytes) as advance:
                 entry.verify(advance)
-    except (DamagedError, NewerFormatError) as error:
-        row |= {"status": "damaged" if isinstance(error, DamagedError) else "newer", "reason": str(error)}
+    except (DamagedError, NewerFormatError, UnreadableError) as error:
+        row |= {"status": _FAULTS[type(error)], "reason": str(error)}
     return row
 
 
-def _standing(store: Store, entry: Entry, checkpoint: Checkpoint) -> tuple[str, str | None]:
+def _standing(store: Store, entry: Entry, checkpoint: Checkpoint, rehash: bool) -> tuple[str, str | None]:
     """Whether the entry is good for this model. In a shared folder, one that is not may be good for another."""
     try:
         recipe, placement = entry.request()
-        difference = store.difference(entry, Identity(share_for(checkpoint, placement, recipe), recipe))
+        # Only a server can tell whether its engine is the one that saved an entry.
+        identity = Identity(share_for(checkpoint, placement, recipe), recipe, entry.engine)
+        reason = difference(entry, identity, rehash=rehash)
     except LoaderError as error:
-        difference = str(error)
-    if difference is None:
+        reason = str(error)
+    if reason is None:
         return "ok", None
     own = any(store.belongs(entry, folder) for folder in (checkpoint.folder, checkpoint.folder / DRAFT_FOLDER))
-    return ("stale", difference) if own else ("other model", None)
+    return ("stale", reason) if own else ("other model", None)
 
 
 def _describe(entry: Entry) -> dict[str, Any]:

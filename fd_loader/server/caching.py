@@ -12,15 +12,19 @@ import paddle
 
 from fd_loader.cache.entry import Entry
 from fd_loader.cache.identity import Identity, Recorder
+from fd_loader.cache.matching import confirm
 from fd_loader.cache.store import Store
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError
 from fd_loader.layouts.fastdeploy import share_for
 from fd_loader.server import live
+from fd_loader.server.engine import as_packed_here, engine_name
 from fd_loader.server.settings import cache_wanted, option, recipe_of
 from fd_loader.sharding.placement import Placement
 
 log = logging.getLogger(__name__)
+
+_UNQUANTIZED = ", not saved (the weights are not quantized)"
 
 
 class Verdict:
@@ -35,20 +39,20 @@ class Verdict:
         directory: Path | None = None,
     ) -> None:
         self._fd_config = fd_config
+        self._quantizes = fd_config.quant_config is not None
+        """Otherwise nothing is saved, as with the stock loader: an entry would only be a second copy of the model."""
         directory = directory or option(fd_config, "cache_dir")
         self.store = Store(checkpoint.folder, directory)
         self.identity: Identity | None = None
         """None if this load is not cached at all."""
         self.entry: Entry | None = None
         self.text = "off"
-        self._seen: list[Path] = []
         if not (wanted and cache_wanted()):
             return
         try:
-            recipe = recipe_of(fd_config, checkpoint.config)
-            self.identity = Identity(share_for(checkpoint, placement, recipe), recipe)
+            recipe = as_packed_here(recipe_of(fd_config, checkpoint.config))
+            self.identity = Identity(share_for(checkpoint, placement, recipe), recipe, engine_name())
             self.store = Store(self.identity.share.checkpoint.folder, directory)  # a draft may have its own folder
-            self._seen = self.store.paths(self.identity.key)
             found = self.store.find(self.identity)
         except LoaderError as error:
             self.identity, self.text = None, f"not used ({error})"
@@ -59,6 +63,8 @@ class Verdict:
             self.miss(found)
 
     def miss(self, reason: str) -> None:
+        if self.identity and self.entry:
+            self.identity.misses[self.entry.path] = reason
         self.entry, self.text = None, f"miss ({reason})"
 
     @contextmanager
@@ -79,6 +85,10 @@ class Verdict:
         if self.identity is None:
             yield None
             return
+        if not (self._quantizes or self.identity.doubted):
+            self.text += _UNQUANTIZED
+            yield None
+            return
         recorder, buffers = Recorder(self.identity), dict(model.named_buffers())
         yield recorder
         try:
@@ -91,13 +101,22 @@ class Verdict:
             log.warning("the weights are loaded, but not cached: %s", error)
 
     def _save(self, model: Any, identity: Identity, recorder: Recorder) -> None:
+        # Paddle's current device belongs to the thread, so only this one may copy from a GPU.
+        threads = None if paddle.device.get_device() == "cpu" else 1
+        tensors = live.snapshot(model, self._fd_config)
+        if any(confirm(path, identity, tensors, recorder, threads) for path in identity.doubted):
+            self.text += ", kept (the entry holds the same bytes)"
+            return
+        if not self._quantizes:
+            self.text += _UNQUANTIZED
+            return
         # Ranks that hold the same content need one entry, and none should wait for it.
         with self.store.locked(identity.key, wait=False) as held:
-            if not held or isinstance(self.store.find(identity, lambda entry: entry.path not in self._seen), Entry):
+            if not held:
+                self.text += ", not saved (another process is writing an entry with these options)"
+                return
+            if isinstance(self.store.find(identity), Entry):
                 self.text += ", saved by another rank"
                 return
-            # Paddle's current device belongs to the thread, so only this one may copy from a GPU.
-            threads = None if paddle.device.get_device() == "cpu" else 1
-            tensors = live.snapshot(model, self._fd_config)
             self.store.put(identity, tensors, loaded=recorder, threads=threads, progress=False)
             self.text += ", saved"

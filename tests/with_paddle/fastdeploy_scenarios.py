@@ -116,8 +116,9 @@ def test_recorded_run(recorded, tmp_path, monkeypatch, verdict, name, run):
     assert loaded(folder, **options(run)) == parameters and verdict() == "off"
     monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
     monkeypatch.setenv("FD_LOADER_CACHE_DIR", str(tmp_path / "live"))
-    assert loaded(folder, **options(run)) == parameters and verdict().endswith("), saved")
-    assert loaded(folder, **options(run)) == parameters and (verdict() == "hit" or not PRE_SHARDS)
+    if run["quantization"]:
+        assert loaded(folder, **options(run)) == parameters and verdict().endswith("), saved")
+        assert loaded(folder, **options(run)) == parameters and (verdict() == "hit" or not PRE_SHARDS)
     if PRE_SHARDS:
         monkeypatch.setenv("FD_LOADER_CACHE_DIR", str(tmp_path / "built"))
         assert main(["cache", "build", str(folder), *flags(run)]) == 0
@@ -468,9 +469,10 @@ def test_other_sizes_by_every_route(tmp_path, monkeypatch, verdict, name, sizes,
         assert main(["shard", str(folder), str(tmp_path / "cut"), *words]) == 0
         folder = tmp_path / "cut"
     monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
-    assert loaded(folder, **run) == right and verdict().endswith("), saved")
-    assert loaded(folder, **run) == right and verdict() == "hit"
-    shutil.rmtree(folder / ".cache")
+    assert loaded(folder, **run) == right and verdict().endswith("), saved") == bool(run["quantization"])
+    if run["quantization"]:
+        assert loaded(folder, **run) == right and verdict() == "hit"
+        shutil.rmtree(folder / ".cache")
     assert main(["cache", "build", str(folder), *flags({"dp": 1, "ep": False, "sequence_parallel": False, **run})]) == 0
     assert loaded(folder, **run) == right and verdict() == "hit"
 
@@ -532,8 +534,8 @@ def test_ernie_vl(recorded, tmp_path, monkeypatch, verdict, run):
     folder = ernie_vl(recorded, tmp_path)
     right = by_stock(folder, **run)
     monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
-    assert loaded(folder, **run) == right and verdict().endswith("), saved")
-    assert loaded(folder, **run) == right and verdict() == "hit"
+    for ending in ("), saved", "hit") if "quantization" in run else ("not quantized)",):
+        assert loaded(folder, **run) == right and verdict().endswith(ending)
 
 
 @pytest.mark.parametrize("run", [{}, {"tp": 2, "rank": 1}, {"tp": 2, "dp": 2, "ep": True, "rank": 2}])

@@ -67,9 +67,10 @@ def test_recorded_parameters_by_every_route(host, recorded, tmp_path, run):
     assert digests(host.load(**options(run))) == run["parameters"] and host.verdict() == "off"
     assert digests(host.load(**options(run), without="is_pre_sharded")) == run["parameters"]
     host.cache()
-    assert digests(host.load(**options(run))) == run["parameters"] and host.verdict().endswith("), saved")
-    assert digests(host.load(**options(run))) == run["parameters"] and host.verdict() == "hit"
-    shutil.rmtree(tmp_path / "cache")
+    if run["quantization"]:
+        assert digests(host.load(**options(run))) == run["parameters"] and host.verdict().endswith("), saved")
+        assert digests(host.load(**options(run))) == run["parameters"] and host.verdict() == "hit"
+        shutil.rmtree(tmp_path / "cache")
     assert main(["cache", "build", str(recorded(NAME)), *flags(run)]) == 0
     assert digests(model := host.load(**options(run))) == run["parameters"] and host.verdict() == "hit"
     assert model.received == []
@@ -133,16 +134,17 @@ def test_an_entry_that_does_not_fit_the_live_model_is_a_miss(host):
             self.model.norm.declare("weight", [384], "float32", lambda p, t: p.copy_(t.cast("float32"), True))
 
     host.cache()
-    host.load()
-    assert host.load(model_class=Wider).model.norm.weight.dtype == paddle.float32
+    host.load(quantization="wint8")
+    assert host.load(model_class=Wider, quantization="wint8").model.norm.weight.dtype == paddle.float32
     assert re.match(r"miss .*model.norm.weight \(bfloat16\[384\] into float32\[384\]\)", host.verdict())
 
 
 def test_a_cache_that_cannot_be_written_never_stops_a_start(host, tmp_path):
     (tmp_path / "cache").write_text("not a folder")
+    right = digests(host.load(quantization="wint8"))
     host.cache()
-    assert digests(host.load()) == RUNS[0]["parameters"] and "not saved" in host.verdict()
-    host.load(extra={"cache_dir": str(tmp_path / "other")})
+    assert digests(host.load(quantization="wint8")) == right and "cannot be written" in host.verdict()
+    host.load(quantization="wint8", extra={"cache_dir": str(tmp_path / "other")})
     assert host.verdict().endswith("), saved")
 
 
@@ -216,8 +218,8 @@ def test_a_discarded_model_gives_its_memory_back(host, tmp_path):
             built.append(self)
 
     host.cache()
-    host.load()
+    host.load(quantization="wint8")
     (path,) = tmp_path.glob("cache/*/model.safetensors")
     path.write_bytes(path.read_bytes()[:-4] + b"oops")
-    host.load(model_class=Kept)
+    host.load(model_class=Kept, quantization="wint8")
     assert [any(parameter._is_initialized() for parameter in model.parameters()) for model in built] == [False, True]

@@ -16,7 +16,6 @@ from fd_loader.cache.manifest import signature
 from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.reading import Checkpoint, Rank, open_checkpoint
 from fd_loader.errors import LoaderError, listing
-from fd_loader.layouts import fastdeploy
 from fd_loader.runtime.paddle_tensors import materialize
 from fd_loader.server import live
 from fd_loader.server.caching import Verdict
@@ -56,7 +55,7 @@ def through_cache(model: Any, fd_config: Any, load: Callable[[], Any]) -> Any:
         @cache
         def from_source() -> Mapping[str, LazyTensor]:
             verdict.store.drop(entry.path)
-            return fastdeploy.tensors(identity.share, identity.recipe)
+            return identity.planned
 
         def repair(damage: DamagedError) -> Mapping[str, LazyTensor]:
             """The model cannot be built again from here, but we may be able to compute what the entry held."""
@@ -74,8 +73,8 @@ def through_cache(model: Any, fd_config: Any, load: Callable[[], Any]) -> Any:
     if entry:
         return load()
     with verdict.saving(model) as recorder:
-        assert recorder
-        recorder.read(tensor for weight in identity.share.selected for tensor in weight.parts.values())
+        if recorder:
+            recorder.read(tensor for weight in identity.share.selected for tensor in weight.parts.values())
         return load()
 
 
