@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 import threading
 from collections.abc import Iterator, Mapping
@@ -12,9 +11,9 @@ from fd_loader.cache.entry import DamagedError, Entry, UnreadableError
 from fd_loader.cache.identity import Identity
 from fd_loader.cache.store import Store
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
-from fd_loader.errors import LoaderError, WriteError, listing
+from fd_loader.errors import WriteError
 from fd_loader.io.progress import Progress
-from fd_loader.layouts import fastdeploy
+from fd_loader.layouts import check_options, fastdeploy
 from fd_loader.quantize.recipe import Quantization, Recipe
 from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
@@ -110,9 +109,7 @@ def cached(
 
     `.hit` says which happened. `options` are that layout's: `dtype`, `machete`, `lm_head_fp32`, `moe_gate_fp32`.
     """
-    known = [name for name, each in inspect.signature(Recipe.of).parameters.items() if each.kind is each.KEYWORD_ONLY]
-    if unknown := [name for name in options if name not in known]:
-        raise LoaderError(f"cached takes no {listing(unknown)}; the layout's options are {listing(known)}")
+    check_options("fastdeploy", options)
     options = {name: value for name, value in options.items() if value is not None}
     checkpoint = as_checkpoint(source)
     recipe = Recipe.of(checkpoint.config, quantization, arch, **options)
