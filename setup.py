@@ -13,7 +13,6 @@ setup(
     python_requires=">=3.10",
     # Paddle is an extra only: its CPU and GPU builds both install `paddle`, and a server's must stay.
     install_requires=[
-        "filelock>=3.12",
         "ml_dtypes>=0.5",
         "numba>=0.60",
         "numpy>=1.26",
