@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import Any
 
@@ -141,14 +142,29 @@ def vacate(tensor: Tensor) -> None:
 
 def copy_in(tensor: Tensor, start: int, data: Array) -> None:
     """Copy contiguous host `data` into a contiguous tensor on any device, from its element `start` on."""
-    with paddle.no_grad():
-        flat = tensor.detach().reshape([-1])
-        flat._slice(start, start + data.size).copy_(from_numpy(data.reshape(-1)), True)
+    copy_whole(_window(tensor, start, start + data.size), data.reshape(-1))
+
+
+def _window(tensor: Tensor, start: int, stop: int) -> Tensor:
+    """Some elements of a contiguous tensor, in its own memory, whichever device is current.
+
+    `Tensor._slice` copies to the current place, and `tensor[a:b]` copies unless FLAGS_use_stride_kernel is set.
+    """
+    flat = paddle.base.core.DenseTensor()
+    flat._share_data_with(tensor.get_tensor())
+    flat._set_dims([math.prod(tensor.shape)])
+    return paddle.Tensor(flat._slice(start, stop), tensor.place)
 
 
 def copy_whole(tensor: Tensor, data: Array) -> None:
     with paddle.no_grad():
         tensor.copy_(from_numpy(data), True)
+
+
+def download(tensor: Tensor) -> Array:
+    """A copy of a tensor on any device. `numpy()` alone would fetch the whole allocation of which it is a slice."""
+    array: Array = tensor.detach().contiguous()._copy_to(_HOST, True).numpy()
+    return array.view(_TO_NUMPY[tensor.dtype])
 
 
 def all_gather(value: Any) -> list[Any]:

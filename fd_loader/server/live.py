@@ -115,10 +115,10 @@ def _lazy(tensor: Any) -> LazyTensor:
     if (memory := paddle_tensors.host_memory(tensor)) is not None:
         return from_array(memory)
     if not shape or 0 in shape:
-        return from_array(tensor.numpy().view(dtype))
+        return from_array(paddle_tensors.download(tensor))
 
     def download(start: int, stop: int, filler: Filler, out: Array) -> None:
-        out[...] = tensor[start:stop].contiguous().numpy().view(dtype)
+        out[...] = paddle_tensors.download(tensor[start:stop])
 
     step = max(1, _DOWNLOAD * shape[0] // (math.prod(shape) * dtype.itemsize))
     rows = [(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]

@@ -1,6 +1,7 @@
 """Which route Paddle's tensors take to a device."""
 
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -81,3 +82,43 @@ def test_bad_choices_and_missing_bindings_are_refused_before_any_byte_moves(tmp_
     with pytest.raises(fd.LoaderError, match="needs `cuda-bindings`"):
         fd.load_into(target, tensors, upload="ring")
     assert not target["t0"].any()
+
+
+@pytest.mark.parametrize("views", [True, False], ids=["slices are views", "slices are copies"])
+def test_slabs_reach_a_tensor_that_is_not_on_the_current_device(tmp_path, monkeypatch, request, as_if_on_gpu, views):
+    import paddle
+
+    def on_another_device(value, place=None):
+        """As Paddle's constructor does, unless it is told the place that the memory is at."""
+        tensor = construct(value, paddle.CPUPlace())
+        return tensor if place is not None else tensor.clone()
+
+    tensors, arrays = saved(tmp_path, [(50, 70)])
+    target, construct = {"t0": paddle.zeros([50, 70], "uint8")}, paddle.Tensor
+    monkeypatch.setattr(filling, "_SLAB", 1000)
+    monkeypatch.setattr(paddle.base.core.eager, "Tensor", on_another_device)
+    request.addfinalizer(lambda: paddle.set_flags({"FLAGS_use_stride_kernel": True}))
+    paddle.set_flags({"FLAGS_use_stride_kernel": views})
+    fd.load_into(target, tensors)
+    assert target["t0"].shape == [50, 70] and not differing(target, arrays)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int8"])
+@pytest.mark.parametrize("turned", [False, True])
+def test_saving_from_a_device_downloads_each_byte_once(monkeypatch, as_if_on_gpu, dtype, turned):
+    import paddle
+
+    from fd_loader.server import live
+
+    def numpy(tensor):
+        fetched.append(tensor._holder_size())  # all that a GPU's `numpy()` copies
+        return plain(tensor)
+
+    fetched, plain = [], paddle.Tensor.numpy
+    array = np.random.default_rng(0).integers(-8, 8, (256, 256)).astype(dtype)
+    weight = paddle_side().from_numpy(array)
+    model = SimpleNamespace(named_parameters=lambda: [("w", weight.T if turned else weight)], named_sublayers=list)
+    monkeypatch.setattr(live, "_DOWNLOAD", array.nbytes // 8)
+    monkeypatch.setattr(paddle.Tensor, "numpy", numpy)
+    assert live.snapshot(model, None)["w"].numpy().tobytes() == (array.T if turned else array).tobytes()
+    assert len(fetched) == 8 and sum(fetched) < 1.5 * array.nbytes
