@@ -32,7 +32,7 @@ def fill(
     jobs: Sequence[Job], filler: Filler, threads: int | None, progress: Progress, upload: str | None = None
 ) -> None:
     """Host memory is read into directly. A device is copied to by Paddle, or, if `upload` says so, by the ring."""
-    use_ring = _wants_ring(upload)
+    use_ring = wants_ring(upload)
     arrays: list[Array] = []
     on_host: list[LazyTensor] = []
     on_cuda: defaultdict[int, list[Transfer]] = defaultdict(list)
@@ -72,7 +72,7 @@ def fill(
             _copy_with_paddle(elsewhere, filler, threads, advance)
 
 
-def _wants_ring(upload: str | None) -> bool:
+def wants_ring(upload: str | None) -> bool:
     choice = (os.environ.get(UPLOAD_VARIABLE) or "paddle") if upload is None else upload
     if choice not in ("paddle", "ring"):
         raise LoaderError(

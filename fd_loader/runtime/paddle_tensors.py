@@ -140,6 +140,14 @@ def vacate(tensor: Tensor) -> None:
     tensor._clear_data()
 
 
+def redeclare(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    """Give another shape to a parameter that is yet to be filled."""
+    if tensor._is_initialized():
+        empty(name, shape, _TO_NUMPY[tensor.dtype], tensor.place)._share_underline_tensor_to(tensor)
+    else:
+        tensor.get_tensor()._set_dims(list(shape))
+
+
 def copy_in(tensor: Tensor, start: int, data: Array) -> None:
     """Copy contiguous host `data` into a contiguous tensor on any device, from its element `start` on."""
     copy_whole(_window(tensor, start, start + data.size), data.reshape(-1))

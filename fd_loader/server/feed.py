@@ -58,10 +58,9 @@ def _planned(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Plac
     )
     if not pre_sharded and not in_folders:
         share = Share(checkpoint, replace(placement, tp_size=1, tp_rank=0))
-    if proven and share.tied and not placement.draft:
-        share.weights = [weight for weight in share.weights if weight.key != "lm_head"]
-        if not getattr(model, "tie_word_embeddings", False):  # such a model does not copy its embedding itself
-            share.weights.append(replace(tied_head(share), name="lm_head", key="lm_head"))
+    copies_embedding = getattr(model, "tie_word_embeddings", False)
+    if proven and share.tied and not placement.draft and not copies_embedding:
+        share.weights.append(replace(tied_head(share), name="lm_head", key="lm_head"))
     if not pre_sharded and in_folders:
         share.weights = [_repeated(weight, share) for weight in share.weights]
     if stacked := proven and ruled and any(map(is_stack, share.weights)):

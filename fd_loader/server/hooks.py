@@ -7,6 +7,7 @@ import functools
 import gc
 import inspect
 import logging
+import sys
 from contextvars import ContextVar
 from importlib import import_module
 from pathlib import Path
@@ -39,6 +40,7 @@ def install() -> None:
         log.warning("this FastDeploy's loader is not one that we know (%s); leaving the stock loader in place", error)
         return
     _take_v1(v1)
+    _remember_load_choice()
     if hasattr(v0, "DefaultModelLoader"):
         _take_v0(v0, v1, v0.DefaultModelLoader)
         return
@@ -79,11 +81,9 @@ def _take_v1(module: Any) -> None:
 
     def is_weight_cache_enabled(fd_config: Any) -> tuple[bool, None, contextlib.AbstractContextManager[None]]:
         start = _current.get()
-        return (
-            (bool(start.verdict.entry), None, start.verdict.building())
-            if start
-            else (False, None, contextlib.nullcontext())
-        )
+        if start and start.is_hit:
+            return True, None, start.verdict.building()
+        return False, None, contextlib.nullcontext()
 
     def load_weights(self: Any, model: Any, fd_config: Any, enable_cache: bool = False) -> None:
         from fd_loader.server.start import Start
@@ -121,12 +121,35 @@ def _take_v0(module: Any, v1: Any, loader: Any) -> None:
     loader.load_model, loader.load_weights = load_model, load_weights
 
 
+def _remember_load_choice() -> None:
+    """The worker overwrites `load_choices` when it drops to v0, which hides whether the user asked for that."""
+    config = getattr(sys.modules.get("fastdeploy.config"), "LoadConfig", None)
+    if config is None:
+        return
+    stock = config.__init__
+
+    @functools.wraps(stock)
+    def remembering(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        self.fd_loader_asked_for = getattr(self, "load_choices", None)
+
+    config.__init__ = remembering
+
+
 def _here_for_rank_folders(fd_config: Any) -> bool:
     """Whether nothing but rank folders sent the worker to v0, where DeepSeek loads nothing and GLM refuses."""
+    from fd_loader.server.settings import is_prequantized, setting
+
     utils: Any = import_module("fastdeploy.model_executor.utils")
     check = getattr(utils, "is_pre_sliced_weight", None)
     folder = Path(fd_config.model_config.model)
-    if not check or not check(folder) or not family_of(Config.read(folder / "config.json")):
+    if setting(fd_config, "load_config.fd_loader_asked_for") == "default" or not check or not check(folder):
+        return False
+    config = Config.read(folder / "config.json")
+    # v1 has no names for the tensors of Paddle's other quantized formats.
+    block_fp8 = all(config.stored_method(routed) == "block_wise_fp8" for routed in {False, bool(config.experts)})
+    only_v0 = is_prequantized(fd_config) and fd_config.model_config.model_format == "paddle" and not block_fp8
+    if only_v0 or not family_of(config):
         return False
     utils.is_pre_sliced_weight = lambda path: False
     try:

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from fd_loader.checkpoint.reading import Checkpoint
+from fd_loader.errors import LoaderError
 from fd_loader.io.memory import Array
 from fd_loader.planning.kv_scales import scales_from_file
+from fd_loader.runtime.paddle_tensors import redeclare
 from fd_loader.server.settings import on_cuda, setting
 from fd_loader.sharding.modules import Span
 from fd_loader.sharding.placement import Placement
@@ -36,26 +38,31 @@ def stored_with_scales(checkpoint: Checkpoint, placement: Placement) -> dict[str
 
 
 def own_heads_first(tensors: Mapping[str, LazyTensor], fd_config: Any, placement: Placement) -> dict[str, LazyTensor]:
-    """The scales among `tensors`, whole or cut, in the shape that attention declares.
+    """The scales among `tensors`, whole or cut, in a form that every kernel for their type of cache reads rightly.
 
-    That has a place for every KV head of the model, but the kernels index it by the rank's own heads. Channel-wise
-    scales, which int8 always has, are declared for the rank's heads alone.
+    The kernels index them by the rank's own heads. Those for int4 want a value for each channel, and those for FP8 one
+    for each head. Those for int8 go by the length, but some know only heads, so a head's value is never repeated.
     """
     kind = setting(fd_config, "quant_config.kv_cache_quant_type", "block_wise")
     if "block_wise" in kind or not on_cuda():
         return {}
     heads, head_size = fd_config.model_config.num_key_value_heads, fd_config.model_config.head_dim
     own = Span(heads, surplus="repeat", noun="KV heads").share(placement.tp_size, placement.tp_rank)
-    channel_wise = kind == "int8" or setting(fd_config, "quant_config.is_channel_wise")
+    widths = (1,) if "float8" in kind else (1, head_size)
     scales = {}
     for name in filter(_NAME.fullmatch, tensors):
-        places = np.arange(math.prod(tensors[name].shape))
-        if places.size in (heads, heads * head_size):
+        places = np.arange(count := math.prod(tensors[name].shape))
+        if count in (heads * width for width in widths):
             places = places.reshape(heads, -1)[own.start : own.stop].reshape(-1)
-        if channel_wise:
+        elif count == 1:
+            places = np.resize(places, len(own))
+        elif count not in (len(own) * width for width in widths):
+            each = f"each of its {heads} heads{'' if len(widths) == 1 else f' or of their {head_size} channels'}"
+            raise LoaderError(f"{name} has {count} values, and a KV cache of {kind} takes one, or one for {each}")
+        if "int4" in kind:
             places = np.repeat(places, len(own) * head_size // places.size)
-        elif places.size <= heads:
-            places = np.resize(places, heads)
+        elif "float8" in kind and not setting(fd_config, "quant_config.is_channel_wise"):
+            places = np.resize(places, heads)  # as attention declares them, and as a CPU builds them
         scales[name] = _gathered(tensors[name], places)
     return scales
 
@@ -71,7 +78,7 @@ def _gathered(tensor: LazyTensor, places: Array) -> LazyTensor:
 
 def as_parameters(tensors: Mapping[str, LazyTensor], model: Any) -> dict[str, LazyTensor]:
     """Scales under their parameters' names, which every v1 model accepts. Only ERNIE maps the stored names."""
-    parameters = [name for name, _ in model.named_parameters() if ".attn.cache_" in name]
+    parameters = scale_parameters(model)
 
     def renamed(name: str) -> str:
         if not parameters or not (found := _NAME.fullmatch(name)):
@@ -80,3 +87,20 @@ def as_parameters(tensors: Mapping[str, LazyTensor], model: Any) -> dict[str, La
         return next((parameter for parameter in parameters if parameter.endswith(ending)), name)
 
     return {renamed(name): tensor for name, tensor in tensors.items()}
+
+
+def scale_parameters(model: Any) -> dict[str, Any]:
+    return {name: parameter for name, parameter in model.named_parameters() if ".attn.cache_" in name}
+
+
+def declare_scales(model: Any, tensors: Mapping[str, LazyTensor]) -> None:
+    """Make attention's parameters ready for the scales among `tensors`, in the form that `own_heads_first` gave."""
+    if not on_cuda() or not (parameters := scale_parameters(model)):
+        return
+    tensors = as_parameters(tensors, model)
+    for name, parameter in parameters.items():
+        source = tensors.get(name.replace("_out_scale", "_scale"))
+        if source is not None and list(source.shape) != parameter.shape:
+            redeclare(name, parameter, source.shape)
+        if name.endswith("_zp") and hasattr(parameter, "weight_loader"):
+            del parameter.weight_loader  # attention's own would invert a zero point as if it were a scale

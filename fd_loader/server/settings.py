@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import paddle
 
 from fd_loader.checkpoint.config import Config
-from fd_loader.errors import LoaderError
+from fd_loader.errors import LoaderError, listing
 from fd_loader.quantize.recipe import INTEGER_METHODS, Recipe
+from fd_loader.runtime.filling import wants_ring
 from fd_loader.sharding.placement import Placement
+
+# The first three are FastDeploy's own.
+_OPTIONS = ("enable_multithread_load", "num_threads", "disable_mmap", "memory_limit", "cache_dir", "upload")
 
 
 def setting(config: Any, path: str, default: Any = None) -> Any:
@@ -42,7 +47,7 @@ def placement_of(fd_config: Any) -> Placement:
 
 def reading_options(load_config: Any) -> dict[str, Any]:
     """`threads` and `memory_limit`. `disable_mmap` needs no answer: no file is ever read through a mapping."""
-    extra = setting(load_config, "model_loader_extra_config", {})
+    extra = _extra_config(load_config)
     threads = extra.get("num_threads", _number("FD_LOADER_THREADS"))
     return {
         "threads": threads if extra.get("enable_multithread_load", True) else 1,
@@ -51,7 +56,17 @@ def reading_options(load_config: Any) -> dict[str, Any]:
 
 
 def option(fd_config: Any, key: str) -> Any:
-    return setting(fd_config, "load_config.model_loader_extra_config", {}).get(key)
+    return _extra_config(setting(fd_config, "load_config")).get(key)
+
+
+def _extra_config(load_config: Any) -> Mapping[str, Any]:
+    extra = setting(load_config, "model_loader_extra_config", {})
+    if not isinstance(extra, Mapping):
+        raise LoaderError(f"model_loader_extra_config must be a JSON object, not {extra!r:.80}")
+    if unknown := [key for key in extra if key not in _OPTIONS]:
+        raise LoaderError(f"model_loader_extra_config has no option {listing(unknown)}; it takes {listing(_OPTIONS)}")
+    wants_ring(extra.get("upload"))  # only a hit uses it, which would take a bad value for an entry's fault
+    return extra
 
 
 def cache_wanted() -> bool:

@@ -18,10 +18,12 @@ from fd_loader.io.progress import Advance, first_on_node
 from fd_loader.runtime.launch import Claim, check_claims, claim, together
 from fd_loader.runtime.loading import stream
 from fd_loader.server import live, v0
-from fd_loader.server.audit import auditing
+from fd_loader.server.audit import Audit
 from fd_loader.server.caching import Verdict
 from fd_loader.server.experts import absent_experts, live_placement
 from fd_loader.server.feed import PROVEN, Feed, feed
+from fd_loader.server.head import with_stored_head
+from fd_loader.server.kv_scales import declare_scales, scale_parameters
 from fd_loader.server.mappings import Action
 from fd_loader.server.settings import on_cuda, option, placement_of, reading_options
 from fd_loader.tensor.lazy import LazyTensor
@@ -44,13 +46,26 @@ class Start:
         self._cacheable = cacheable
         self._planned = False
         self._feed: Feed | None = None
-        _agreed(self._open)
+        self._refusal: LoaderError | None = None
+        try:
+            _agreed(self._open)
+        except LoaderError as error:  # it can wait until the model is built, which may not need us
+            self._refusal = error
+
+    @property
+    def is_hit(self) -> bool:
+        return not self._refusal and self.verdict.entry is not None
 
     def load_v1(self, model: Any, final_pass: Callable[[Any, Any], None]) -> None:
+        if _loads_itself(model, self._fd_config):
+            self._stand_aside(model, final_pass)
+            return
+        if self._refusal:
+            raise self._refusal
         if not self._planned:
-            built_for_hit, self._planned = self.verdict.entry is not None, True
+            built_for_hit, self._planned = self.is_hit, True
             _agreed(lambda: self._plan_v1(model))
-            if built_for_hit != (self.verdict.entry is not None):
+            if built_for_hit != self.is_hit:
                 raise Rebuild
         entry = self.verdict.entry
         self._finish(lambda: self._restore(model, entry) if entry else self._fill_v1(model, final_pass))
@@ -58,11 +73,22 @@ class Start:
     def load_v0(self, model: Any, model_class: Callable[[], Any]) -> None:
         def plan() -> tuple[v0.Planned, Claim]:
             placement = live_placement(model, self._placement)
-            planned = v0.planned(self._checkpoint, placement, model_class, self._fd_config)
+            checkpoint = with_stored_head(self._checkpoint, model, self._fd_config)
+            planned = v0.planned(checkpoint, placement, model_class, self._fd_config)
             return planned, Claim({}, absent_experts(model))
 
+        if self._refusal:
+            raise self._refusal
         tensors, actions = _agreed(plan)
         self._finish(lambda: self._fill_v0(model, tensors, actions))
+
+    def _stand_aside(self, model: Any, final_pass: Callable[[Any, Any], None]) -> None:
+        if self.is_hit:
+            self.verdict.miss("the model loads itself")
+            live.release(model, self._fd_config)
+            raise Rebuild
+        log.info("%s loads its own weights, so the plugin and its cache stand aside", type(model).__name__)
+        final_pass(model, self._fd_config)
 
     def _open(self) -> tuple[None, Claim]:
         self._options = reading_options(self._fd_config.load_config)
@@ -77,36 +103,44 @@ class Start:
             self._placement = placement
             self.verdict = Verdict(self._fd_config, self._checkpoint, placement, self._cacheable)
         if not self.verdict.entry:
-            self._feed = feed(model, self._fd_config, self._checkpoint, placement)
+            self._feed = self._fed(model)
         return None, Claim({}, absent_experts(model))
 
+    def _fed(self, model: Any) -> Feed:
+        return feed(model, self._fd_config, with_stored_head(self._checkpoint, model, self._fd_config), self._placement)
+
     def _fill_v1(self, model: Any, final_pass: Callable[[Any, Any], None]) -> Mapping[str, LazyTensor]:
-        tensors, pre_sharded = self._feed or feed(model, self._fd_config, self._checkpoint, self._placement)
+        tensors, pre_sharded = self._feed or self._fed(model)
+        declare_scales(model, tensors)
+        audit = Audit(model, self._fd_config)
         overwritten = type(model).__name__ in PROVEN and on_cuda()
-        with self.verdict.saving(model) as recorder, auditing(model, skip_initializers=overwritten):
+        with self.verdict.saving(model) as recorder:
             pairs = stream(tensors, progress=_engine_bar(tensors), observer=recorder, **self._options)
             with closing(pairs), _pre_sharded(self._fd_config.load_config, pre_sharded):
-                model.load_weights(pairs)
-            final_pass(model, self._fd_config)
-        return tensors
+                taken = audit.load_weights(pairs, skip_initializers=overwritten)
+            audit.finish(lambda: final_pass(model, self._fd_config))
+        return {name: tensors[name] for name in taken}
 
     def _fill_v0(
         self, model: Any, tensors: Mapping[str, LazyTensor], actions: Mapping[str, Action]
     ) -> Mapping[str, LazyTensor]:
         state = v0.OnDemand(tensors, actions, self._options["threads"], _engine_bar(tensors))
-        try:
+        declare_scales(model, tensors)
+        audit = Audit(model, self._fd_config)
+        with audit.watching(), state.explaining(self._checkpoint.folder):
             model.set_state_dict(state)
-        except KeyError as error:
-            raise LoaderError(f"{self._checkpoint.folder} lacks {error.args[0]}, which the model needs") from error
         if not state.was_read:
             names = listing(name for name, _ in model.named_parameters())
             raise LoaderError(
                 f"{type(model).__name__} loads nothing with the v0 loader, leaving {names}; use default_v1"
             )
+        audit.finish()
         return tensors
 
     def _restore(self, model: Any, entry: Entry) -> Mapping[str, LazyTensor]:
         tensors = entry.tensors()
+        if scale_parameters(model):  # by the source, so that an entry with scales of another form does not fit
+            declare_scales(model, self._fed(model).tensors)
         options = {"threads": self._options["threads"], "upload": option(self._fd_config, "upload")}
         try:
             live.restore(model, self._fd_config, entry, tensors, progress=_engine_bar(tensors), **options)
@@ -128,6 +162,25 @@ class Start:
             return None, Claim({}, {})
 
         _agreed(step)
+
+
+class _Asked(BaseException):
+    """A model wants its first tensor. Its own handlers of errors must let this pass."""
+
+
+def _loads_itself(model: Any, fd_config: Any) -> bool:
+    """Whether the constructor has filled parameters, and `load_weights` does not ask for a tensor."""
+
+    def refuse() -> None:
+        raise _Asked
+
+    if not any(parameter._is_initialized() for parameter in live.own_parameters(model, fd_config).values()):
+        return False
+    try:
+        model.load_weights(iter(refuse, None))
+    except _Asked:
+        return False
+    return True
 
 
 def _agreed(step: Callable[[], tuple[_T, Claim]]) -> _T:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from fd_loader.planning.share import Share
 from fd_loader.runtime.loading import load
 from fd_loader.runtime.paddle_tensors import from_numpy
 from fd_loader.server import mappings
+from fd_loader.server.audit import REFUSALS
 from fd_loader.server.experts import keep_experts
 from fd_loader.server.kv_scales import own_heads_first, stored_with_scales, with_live_kv_cache
 from fd_loader.server.mappings import Action
@@ -44,7 +47,8 @@ def planned(checkpoint: Checkpoint, placement: Placement, model_class: Callable[
         tensors, actions = by_mappings(whole, model_class(), fd_config, cut=len(checkpoint.ranks) == 1)
     else:
         tensors, actions = layout.tensors(share), {}
-    return tensors | own_heads_first(tensors, fd_config, placement), actions
+    scales = own_heads_first(tensors, fd_config, placement)
+    return tensors | scales, {name: action for name, action in actions.items() if name not in scales}
 
 
 def _can_cut(share: Share) -> bool:
@@ -104,12 +108,30 @@ class OnDemand(MutableMapping[str, Any]):
         self._actions, self._threads, self._advance = actions, threads, advance
         self._ahead: dict[str, Any] = {}
         self._seen: set[str] = set()
+        self._asked: object = None
 
     @property
     def was_read(self) -> bool:
         return bool(self._seen)
 
+    @contextmanager
+    def explaining(self, folder: Path) -> Iterator[None]:
+        """Name the weight at which a layer gave up. One that misses an expert goes on to look for it in the files."""
+        try:
+            yield
+        except LoaderError:
+            raise
+        except KeyError as error:
+            raise LoaderError(f"{folder} lacks {error.args[0]}, which the model needs") from error
+        except (*REFUSALS, OSError) as error:
+            if self._asked is None:
+                raise
+            if self._asked not in self._positions:
+                raise LoaderError(f"{folder} lacks {self._asked}, which the model needs: {error}") from error
+            raise LoaderError(f"the model cannot take {self._asked}, or a weight of its layer: {error}") from error
+
     def __getitem__(self, name: str) -> Any:
+        self._asked = name
         if not isinstance(value := self._values[name], LazyTensor):
             return value
         if name not in self._ahead:
@@ -139,6 +161,7 @@ class OnDemand(MutableMapping[str, Any]):
         del self._values[name]
 
     def __contains__(self, name: object) -> bool:
+        self._asked = name
         return name in self._values
 
     def __iter__(self) -> Iterator[str]:

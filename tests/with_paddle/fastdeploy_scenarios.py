@@ -523,14 +523,20 @@ def ernie_vl(recorded, folder):
     )
 
 
-@recent
-@pytest.mark.parametrize("run", [{}, {"tp": 2, "rank": 1}, {"dp": 4, "ep": True, "rank": 2, "quantization": "wint4"}])
-def test_ernie_vl(recorded, tmp_path, monkeypatch, verdict, run):
-    group = paddle.distributed.communication.group.Group(1, 0, [0, 1])  # a cut vision tower asks Paddle for it
-    groups = SimpleNamespace(get_model_parallel_rank=lambda: run.get("rank", 0), get_model_parallel_group=lambda: group)
+@pytest.fixture
+def vision_towers(monkeypatch):
+    """They ask Paddle for their group and for fused kernels."""
+    group = paddle.distributed.communication.group.Group(1, 0, [0, 1])
+    groups = paddle.distributed.fleet.get_hybrid_communicate_group()
+    groups.get_model_parallel_group = lambda: group
     monkeypatch.setattr(paddle.distributed.fleet, "get_hybrid_communicate_group", lambda: groups)
     for module in ("layers.mpu.mp_layers", "utils.sequence_parallel_utils"):
         monkeypatch.setattr(f"paddle.distributed.fleet.{module}.is_fused_matmul_bias_supported", lambda: True)
+
+
+@recent
+@pytest.mark.parametrize("run", [{}, {"tp": 2, "rank": 1}, {"dp": 4, "ep": True, "rank": 2, "quantization": "wint4"}])
+def test_ernie_vl(recorded, tmp_path, monkeypatch, verdict, vision_towers, run):
     folder = ernie_vl(recorded, tmp_path)
     right = by_stock(folder, **run)
     monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
@@ -548,3 +554,208 @@ def test_stacked_experts(recorded, tmp_path, run):
     stored |= {f"{prefix}.gate_up_proj": np.concatenate([gate, up], 1), f"{prefix}.down_proj": down}
     folder = write(tmp_path, stored, CASES["qwen3_moe"]["config"])
     assert loaded(folder, quantization="wint8", **run) == by_stock(recorded("qwen3_moe"), quantization="wint8", **run)
+
+
+@pytest.fixture(params=["proven", "other"])
+def any_class(request, monkeypatch):
+    """Models that are planned by their family's rules, and those that get whole tensors."""
+    if request.param == "other":
+        monkeypatch.setattr("fd_loader.server.feed.PROVEN", set())
+
+
+@pytest.mark.parametrize("quantization", [None, "wint8"])
+@pytest.mark.parametrize("lost", ["1.self_attn.o_proj", "0.mlp.down_proj", "1.mlp.gate", "1.mlp.experts.5.down_proj"])
+def test_a_missing_matrix_is_named_before_the_final_pass(recorded, tmp_path, any_class, lost, quantization):
+    folder = changed(recorded, tmp_path, "qwen3_moe", without=[f"model.layers.{lost}.weight"])
+    with pytest.raises(LoaderError, match=lost.rpartition(".")[2]):
+        loaded(folder, quantization=quantization)
+
+
+def test_a_missing_embedding_is_named_before_a_head_is_tied_to_it(recorded, tmp_path, any_class):
+    lost = ["model.embed_tokens.weight", "lm_head.weight"]
+    with pytest.raises(LoaderError, match="embed_tokens"):
+        loaded(changed(recorded, tmp_path, "qwen3", without=lost, tie_word_embeddings=True))
+
+
+def test_a_tensor_that_its_layer_refuses_is_named(recorded, tmp_path, any_class):
+    router = "model.layers.1.mlp.gate.weight"
+    with pytest.raises(LoaderError, match="mlp.gate"):
+        loaded(changed(recorded, tmp_path, "qwen3_moe", {router: make_tensor(router, "bfloat16", (7, 384))}))
+
+
+@pytest.mark.parametrize("lost", ["self_attn.o_proj", "mlp.experts.5.down_proj"])
+def test_v0_names_what_is_missing(recorded, tmp_path, monkeypatch, lost):
+    monkeypatch.setattr("fd_loader.planning.survey.family_of", lambda config: None)
+    folder = changed(recorded, tmp_path, "ernie4_5_moe_paddle", without=[f"ernie.layers.1.{lost}.weight"])
+    with pytest.raises(LoaderError, match=lost):
+        loaded(folder, load_choices="default")
+
+
+@recent
+def test_a_parameter_that_the_constructor_initializes_must_be_loaded_too(recorded, tmp_path, vision_towers):
+    folder = ernie_vl(recorded, tmp_path)
+    write(folder, {name: array for name, array in read_back(folder).items() if "moe_statics" not in name})
+    with pytest.raises(LoaderError, match=r"layers.1.mlp.gate_correction_bias \(never loaded"):
+        loaded(folder)
+
+
+@pytest.mark.parametrize("run", [{}, {"tp": 2, "rank": 1}], ids=["whole", "cut"])
+@pytest.mark.parametrize(
+    ("name", "load_choices", "stored_as"),
+    [
+        ("qwen2", "default_v1", "lm_head.weight"),
+        ("qwen3", "default_v1", "model.lm_head.weight"),
+        *(("ernie4_5_moe_paddle", loader, form) for loader in ("default_v1", "default") for form in ("", "turned")),
+    ],
+)
+def test_a_stored_head_is_the_head(recorded, tmp_path, cache, verdict, any_class, name, load_choices, stored_as, run):
+    head = read_back(recorded(name))["lm_head.weight"]
+    stored = {stored_as if "." in stored_as else "lm_head.weight": head.T if stored_as == "turned" else head}
+    folder = changed(recorded, tmp_path / "m", name, stored, ["lm_head.weight"], tie_word_embeddings=True)
+    run = {"quantization": "wint8", **run}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("FD_ENABLE_MODEL_LOAD_CACHE")
+        right = by_stock(recorded(name), **run)
+    assert loaded(folder, load_choices=load_choices, **run) == right
+    if load_choices == "default_v1" and PRE_SHARDS:
+        assert loaded(folder, **run) == right and verdict() == "hit"
+
+
+def with_kv_scales(recorded, folder, values, zero_points=None, **settings):
+    scales = dict.fromkeys(kv_scales(2, 1), np.asarray(values, np.float32))
+    if zero_points is not None:
+        scales |= {name.replace("_scale", "_zero_point"): np.asarray(zero_points, np.float32) for name in scales}
+    return changed(recorded, folder, "ernie4_5_moe_paddle", scales, quantization_config=FP8_KV | settings)
+
+
+@pytest.mark.parametrize("load_choices", ["default_v1", "default"])
+@pytest.mark.parametrize(
+    ("stored", "run", "own"),
+    [
+        ([254, 508], {}, [2, 4]),
+        ([254, 508], {"tp": 2, "rank": 1}, [4]),
+        ([254], {}, [2, 2]),
+        ([254, 508] * 64 + [1016] * 128, {"tp": 2, "rank": 0}, [2, 4] * 64),
+    ],
+    ids=["by head", "by head, cut", "one", "by channel, cut"],
+)
+def test_int8_kv_scales_are_never_repeated(
+    recorded, tmp_path, monkeypatch, cache, verdict, load_choices, stored, run, own
+):
+    monkeypatch.setattr(paddle.Tensor, "__rtruediv__", divide)
+    folder = with_kv_scales(recorded, tmp_path / "m", stored, kv_cache_quant_type="int8")
+    model = cpu_host.load(folder, load_choices=load_choices, **run)
+    attention = model.ernie.layers[1].self_attn.attn
+    assert attention.cache_k_out_scale.cast("float32").tolist() == own
+    assert attention.cache_k_scale.cast("float32").tolist() == [1 / value for value in own]
+    if load_choices == "default_v1" and PRE_SHARDS:
+        assert loaded(folder, **run) == digests(model) and verdict() == "hit"
+
+
+@pytest.mark.parametrize("load_choices", ["default_v1", "default"])
+def test_int4_kv_scales_and_zero_points_reach_every_channel(recorded, tmp_path, monkeypatch, load_choices):
+    monkeypatch.setattr(paddle.Tensor, "__rtruediv__", divide)
+    folder = with_kv_scales(recorded, tmp_path, [2, 4], [3, -2], kv_cache_quant_type="int4_zp")
+    attention = cpu_host.load(folder, load_choices=load_choices).ernie.layers[1].self_attn.attn
+    assert attention.cache_v_out_scale.cast("float32").tolist() == [2] * 128 + [4] * 128
+    assert attention.cache_v_zp.cast("float32").tolist() == [3] * 128 + [-2] * 128
+
+
+def quantized_ahead(recorded, folder, **settings):
+    """Rank folders of an ERNIE that was quantized offline. Codes and scales take the shapes that the layers declare."""
+    name, rng = "ernie4_5_moe_paddle", np.random.default_rng(0)
+    assert main(["shard", str(recorded(name)), str(folder / "floats"), "-tp", "2"]) == 0
+    for rank in ("rank0", "rank1"):
+        tensors = read_back(folder / "floats" / rank)
+        for key in [key for key in tensors if "_proj" in key]:
+            method = settings.get("moe_quant_type" if ".experts." in key else "dense_quant_type")
+            if method:
+                k, n = tensors.pop(key).shape
+                codes, scales = {
+                    "wint8": ((n, k), (n,)),
+                    "wint4": ((n // 2, k), (n,)),
+                    "w4afp8": ((k // 2, n), (n // 128, k // 128, 128)),
+                    "block_wise_fp8": ((k, n), (k // 128, n // 128)),
+                }[method]
+                dtype = "bfloat16" if method.startswith("wint") else "float32"
+                tensors[key.replace(".weight", ".quant_weight")] = rng.integers(0, 100, codes, np.int8)
+                tensors[f"{key}_scale"] = make_tensor(rank + key, dtype, scales)
+        write(folder / rank, tensors)
+    shutil.rmtree(folder / "floats")
+    settings = {"quantization": "mix_quant", "is_quantized": True, **settings}
+    write_json(folder / "config.json", {**CASES[name]["config"], "quantization_config": settings})
+    return folder
+
+
+@pytest.mark.parametrize("load_choices", ["default_v1", "default"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"dense_quant_type": "wint8"},
+        {"dense_quant_type": "wint4"},
+        {"dense_quant_type": "wint8", "moe_quant_type": "w4afp8", "moe_dynamic_quant": True},
+        {"dense_quant_type": "block_wise_fp8", "moe_quant_type": "w4afp8", "moe_dynamic_quant": True},
+        {"dense_quant_type": "block_wise_fp8"},
+        {"moe_quant_type": "w4afp8", "moe_dynamic_quant": True},
+    ],
+    ids=lambda settings: "-".join(map(str, settings.values())),
+)
+def test_rank_folders_quantized_offline(recorded, tmp_path, settings, load_choices):
+    folder, run = quantized_ahead(recorded, tmp_path, **settings), {"tp": 2, "rank": 1, "load_choices": load_choices}
+    assert loaded(folder, **run) == by_stock(folder, **run)
+
+
+@pytest.mark.parametrize("asked", ["default_v1", "default"])
+def test_rank_folders_are_loaded_by_the_loader_that_was_asked_for(recorded, tmp_path, asked):
+    folder, run = recorded("ernie4_5_moe_paddle"), {"tp": 2, "rank": 1, "quantization": "wint8"}
+    assert main(["shard", str(folder), str(tmp_path / "cut"), "-tp", "2"]) == 0
+    config = cpu_host.make_config(tmp_path / "cut", load_choices=asked, **run)
+    got = digests(cpu_host.load_model(config))
+    assert config.load_config.load_choices == asked and got == by_stock(folder, **run)
+
+
+def paddleocr_vl(folder, without=()):
+    """A recorded decoder behind a vision tower of one block, whose head has torch's fused attention."""
+    name, tower, width = "qwen3", "visual.vision_model", 64
+    hidden, block = CASES[name]["config"]["hidden_size"], f"{tower}.encoder.layers.0"
+    norms = [f"{block}.layer_norm1", f"{block}.layer_norm2", f"{tower}.post_layernorm", f"{tower}.head.layernorm"]
+    layers = dict.fromkeys([*norms, "mlp_AR.pre_norm"], (width,))
+    layers |= {f"{block}.self_attn.{part}_proj": (width, width) for part in ("q", "k", "v", "out")}
+    for mlp in (f"{block}.mlp", f"{tower}.head.mlp"):
+        layers |= {f"{mlp}.fc1": (96, width), f"{mlp}.fc2": (width, 96)}
+    layers |= {"mlp_AR.linear_1": (4 * width, 4 * width), "mlp_AR.linear_2": (hidden, 4 * width)}
+    layers |= {
+        f"{tower}.embeddings.patch_embedding": (width, 3, 14, 14),
+        f"{tower}.head.attention.out_proj": (width,) * 2,
+    }
+    shapes = {f"{key}.weight": shape for key, shape in layers.items()} | {f"{k}.bias": s[:1] for k, s in layers.items()}
+    shapes |= {
+        f"{tower}.embeddings.position_embedding.weight": (4, width),
+        f"{tower}.embeddings.packing_position_embedding.weight": (32768, width),
+        f"{tower}.head.probe": (1, 1, width),
+        f"{tower}.head.attention.in_proj_weight": (3 * width, width),
+        f"{tower}.head.attention.in_proj_bias": (3 * width,),
+    }
+    shapes |= {key: shape for key, (_, shape) in CASES[name]["tensors"].items() if "_norm" not in key}
+    vision = {"hidden_size": width, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = CASES[name]["config"] | {
+        "architectures": ["PaddleOCRVLForConditionalGeneration"],
+        "model_type": "paddleocr_vl",
+        "use_bias": False,
+        "vision_config": vision | {"image_size": 28, "patch_size": 14, "num_channels": 3, "layer_norm_eps": 1e-6},
+    }
+    return write(folder, {k: make_tensor(k, "bfloat16", s) for k, s in shapes.items() if k not in without}, config)
+
+
+def test_paddleocr_vl_starts_without_its_unused_attention_head(tmp_path, monkeypatch, verdict):
+    folder, run = paddleocr_vl(tmp_path), {"quantization": "wint8"}
+    with stock():
+        theirs = cpu_host.tensors(cpu_host.load(folder, **run))
+    right = {name: cpu_host.raw_bytes(tensor) for name, tensor in theirs.items() if tensor._is_initialized()}
+    assert len(theirs) - len(right) == 6
+    monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
+    for ending in ("saved", "hit"):
+        ours = cpu_host.tensors(cpu_host.load(folder, **run))
+        assert {name: cpu_host.raw_bytes(ours[name]) for name in right} == right and verdict().endswith(ending)
+    with pytest.raises(LoaderError, match="1 parameter.*encoder.layers.0.self_attn.out_proj.bias"):
+        loaded(paddleocr_vl(folder, ["visual.vision_model.encoder.layers.0.self_attn.out_proj.bias"]))
