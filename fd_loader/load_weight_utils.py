@@ -29,6 +29,7 @@ from fd_loader.runtime.paddle_tensors import from_numpy, paddle
 from fd_loader.server.compat.caching import copy_parameters, decide, through_cache
 from fd_loader.server.compat.single_tensors import PySafeSlice, stored_tensor
 from fd_loader.server.compat.state_dicts import planned
+from fd_loader.server.head import restore_stored_head
 from fd_loader.server.settings import reading_options, setting
 from fd_loader.tensor.dtypes import float_dtype
 from fd_loader.tensor.order import in_order
@@ -196,7 +197,13 @@ def save_model(model_arg_name: str = "model", config_arg_name: str = "fd_config"
             given = inspect.signature(load_weights).bind(*args, **kwargs)
             given.apply_defaults()
             model, fd_config = given.arguments[model_arg_name], given.arguments[config_arg_name]
-            return through_cache(model, fd_config, lambda: load_weights(*args, **kwargs))
+
+            def from_checkpoint() -> Any:
+                result = load_weights(*args, **kwargs)
+                restore_stored_head(model, fd_config)
+                return result
+
+            return through_cache(model, fd_config, from_checkpoint)
 
         return cached_load
 

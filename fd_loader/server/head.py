@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from fd_loader.checkpoint.reading import Checkpoint, Rank
-from fd_loader.server.settings import setting
+from fd_loader.checkpoint.reading import Checkpoint, Rank, open_checkpoint
+from fd_loader.runtime.loading import load_into
+from fd_loader.runtime.paddle_tensors import numpy_dtype
+from fd_loader.server.settings import placement_of, setting
+from fd_loader.tensor.lazy import pad
 
 _NAME = "lm_head.weight"
 _STORED = re.compile(r"(?:[a-zA-Z_]\w*\.)*lm_head\.weight")
-
-
-def stored_head(names: Iterable[str]) -> str | None:
-    """The main model's, under any prefix that is not a layer's."""
-    return min((name for name in names if name.endswith(_NAME) and _STORED.fullmatch(name)), key=len, default=None)
-
-
-def untie(model: Any) -> None:
-    """The model, its head and its embedding each keep the flag, and only their loading reads it."""
-    for layer in model.sublayers(include_self=True):
-        if getattr(layer, "tie_word_embeddings", False):
-            layer.tie_word_embeddings = False
 
 
 def with_stored_head(checkpoint: Checkpoint, model: Any, fd_config: Any) -> Checkpoint:
@@ -31,12 +21,13 @@ def with_stored_head(checkpoint: Checkpoint, model: Any, fd_config: Any) -> Chec
 
     Writers of tied models store it as the embedding lies, and the default loader would reshape it instead of turning.
     """
-    name = stored_head(checkpoint.ranks[0].tensors)
-    if name is None or setting(model, "lm_head.linear.weight") is None:
+    name = min(filter(_is_head, checkpoint.ranks[0].tensors), key=len, default=None)
+    if name is None or _parameter(model) is None:
         return checkpoint
-    untie(model)
-    hidden = setting(fd_config, "model_config.hidden_size")
-    inputs = -1 if fd_config.model_config.model_format == "torch" else 0
+    for layer in model.sublayers(include_self=True):  # only their loading reads the flag
+        if getattr(layer, "tie_word_embeddings", False):
+            layer.tie_word_embeddings = False
+    hidden, inputs = fd_config.model_config.hidden_size, -1 if _is_torch(fd_config) else 0
 
     def mended(rank: Rank) -> Rank:
         head = rank.tensors.get(name)
@@ -47,3 +38,31 @@ def with_stored_head(checkpoint: Checkpoint, model: Any, fd_config: Any) -> Chec
         return replace(rank, tensors={**others, _NAME: head.transpose() if turned else head})
 
     return replace(checkpoint, ranks=list(map(mended, checkpoint.ranks)))
+
+
+def restore_stored_head(model: Any, fd_config: Any) -> None:
+    """For a tied model that something else has loaded: put the stored head back over the copy of the embedding."""
+    if not getattr(model, "tie_word_embeddings", False) or (parameter := _parameter(model)) is None:
+        return
+    placement = placement_of(fd_config)
+    checkpoint = with_stored_head(open_checkpoint(fd_config.model_config.model), model, fd_config)
+    if (head := checkpoint.rank(placement.tp_size, placement.tp_rank).tensors.get(_NAME)) is None:
+        return
+    head, width = head.transpose() if _is_torch(fd_config) else head, parameter.shape[1]
+    if len(checkpoint.ranks) == 1:
+        head = pad(head, 1, width * placement.tp_size)
+        head = head.narrow(1, width * placement.tp_rank, width * (placement.tp_rank + 1))
+    load_into({_NAME: parameter}, {_NAME: head.astype(numpy_dtype(parameter))}, progress=False)
+
+
+def _is_head(name: str) -> bool:
+    """The main model's, under any prefix that is not a layer's."""
+    return name.endswith(_NAME) and bool(_STORED.fullmatch(name))
+
+
+def _parameter(model: Any) -> Any:
+    return setting(model, "lm_head.linear.weight")
+
+
+def _is_torch(fd_config: Any) -> bool:
+    return bool(fd_config.model_config.model_format == "torch")

@@ -397,16 +397,34 @@ def test_machete_codes_are_prepacked_once(recorded, tmp_path, cache, verdict, ma
     assert loaded(folder, **run) == right and verdict() == "hit" and sorted(machete) == on_miss
 
 
-@recent
-@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
-def test_the_stock_loader_on_our_load_weight_utils(recorded, cache, monkeypatch, name):
+@contextlib.contextmanager
+def stock_on_our_functions():
     from fd_loader import load_weight_utils as ours
 
-    run, loader = run_of(name, quantization="wint8", tp=2), default_loader_v1.DefaultModelLoaderV1
+    loader = default_loader_v1.DefaultModelLoaderV1
     with stock(), pytest.MonkeyPatch.context() as patch:
         for function in ("get_model_path", "get_weight_iterator", "is_weight_cache_enabled", "load_weights_from_cache"):
             patch.setattr(default_loader_v1, function, getattr(ours, function))
         patch.setattr(loader, "load_weights", ours.save_model()(loader.load_weights.__wrapped__))
+        yield
+
+
+@recent
+@pytest.mark.parametrize("name", ["qwen3", "ernie4_5_moe_paddle"])
+def test_a_stored_head_is_the_head_with_our_load_weight_utils(recorded, tmp_path, cache, name):
+    run, folder = (
+        run_of(name, quantization="wint8", tp=2),
+        changed(recorded, tmp_path / "m", name, tie_word_embeddings=True),
+    )
+    with stock_on_our_functions():
+        assert loaded(folder, **options(run)) == loaded(folder, **options(run)) == run["parameters"]
+
+
+@recent
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
+def test_the_stock_loader_on_our_load_weight_utils(recorded, cache, name):
+    run = run_of(name, quantization="wint8", tp=2)
+    with stock_on_our_functions():
         assert loaded(recorded(name), **options(run)) == run["parameters"]
         (path,) = cache.glob("*/model.safetensors")
         assert loaded(recorded(name), **options(run)) == run["parameters"]

@@ -123,10 +123,25 @@ class FusedMoE(Matrices):
                 self.assign(name + suffix, np.stack(parts))
 
 
+class Attention(Holder):
+    """Declares its KV scales by channel, and keeps them as they come."""
+
+    def __init__(self, config):
+        super().__init__()
+        sizes, tp = config.model_config, config.parallel_config.tensor_parallel_size
+        for side in "kv":
+            self.declare(
+                f"cache_{side}_scale", [sizes.num_key_value_heads // tp * sizes.head_dim], "float32", self.load
+            )
+
+    def load(self, parameter, piece):
+        parameter.set_value(piece)
+
+
 class Qwen3MoeForCausalLM(paddle.nn.Layer):
     def __init__(self, config):
         super().__init__()
-        self.received = []
+        self.received, self.tie_word_embeddings = [], config.model_config.tie_word_embeddings
         sizes, tp = config.model_config, config.parallel_config.tensor_parallel_size
         hidden, q = sizes.hidden_size, sizes.num_attention_heads * sizes.head_dim
         kv = max(sizes.num_key_value_heads, tp) * sizes.head_dim
@@ -143,6 +158,8 @@ class Qwen3MoeForCausalLM(paddle.nn.Layer):
                 self.place(f"{prefix}.self_attn.qk_norm.{norm}", Holder().declare("weight", [sizes.head_dim]))
             self.place(f"{prefix}.self_attn.qkv_proj", Linear(config, q + 2 * kv, hidden, 0, "qkv"))
             self.place(f"{prefix}.self_attn.o_proj", Linear(config, hidden, q, 1))
+            if getattr(config.quant_config, "kv_cache_quant_type", None):
+                self.place(f"{prefix}.self_attn.attn", Attention(config))
             if layer in sizes.mlp_only_layers:
                 inner = sizes.intermediate_size
                 self.place(f"{prefix}.mlp.up_gate_proj", Linear(config, 2 * inner, hidden, 0, ["gate", "up"]))
@@ -170,8 +187,17 @@ class Qwen3MoeForCausalLM(paddle.nn.Layer):
                 parameter.weight_loader(parameter, piece, found[2])
             else:
                 name = re.sub(r"([qk]_norm)", r"qk_norm.\1", name).replace("lm_head", "lm_head.linear")
-                parameter = parameters[name.replace("embed_tokens", "embed_tokens.embeddings")]
-                getattr(parameter, "weight_loader", lambda p, value: p.copy_(value, True))(parameter, piece)
+                parameter = parameters.get(name.replace("embed_tokens", "embed_tokens.embeddings"))
+                if parameter is not None:
+                    getattr(parameter, "weight_loader", lambda p, value: p.copy_(value, True))(parameter, piece)
+        if self.tie_word_embeddings:
+            self.lm_head.linear.assign("weight", array(self.model.embed_tokens.embeddings.weight.T))
+
+
+def final_pass(model, config):
+    for layer in model.sublayers():
+        if isinstance(layer, Linear):
+            layer.weight.transpose([1, 0])  # which raises for a matrix without storage
 
 
 def install(monkeypatch, arch=80):
@@ -182,6 +208,10 @@ def install(monkeypatch, arch=80):
         vars(made).update(members)
         monkeypatch.setitem(sys.modules, made.__name__, made)
         return made
+
+    class LoadConfig:
+        def __init__(self, args):
+            vars(self).update(args)
 
     class BaseModelLoader:
         def __init__(self, load_config):
@@ -212,6 +242,7 @@ def install(monkeypatch, arch=80):
 
     monkeypatch.setattr(paddle.device.cuda, "get_device_properties", lambda: SimpleNamespace(major=arch // 10, minor=0))
     module("")
+    module(".config", LoadConfig=LoadConfig)
     module(".platforms", current_platform=SimpleNamespace(is_cuda=lambda: True))
     module(".model_executor.ops.gpu", machete_prepack_B=prepack)
     utils = module(".model_executor.utils", is_pre_sliced_weight=lambda path: (Path(path) / "rank1").is_dir())
@@ -220,16 +251,25 @@ def install(monkeypatch, arch=80):
         ".model_executor.model_loader.default_loader_v1",
         DefaultModelLoaderV1=DefaultModelLoaderV1,
         is_weight_cache_enabled=lambda config: (False, None, contextlib.nullcontext()),
-        process_final_after_loading=lambda model, config: None,
+        process_final_after_loading=final_pass,
     )
     return v1, module(".model_executor.model_loader.default_loader", DefaultModelLoader=DefaultModelLoader)
 
 
-def make_config(folder, tp=1, dp=1, ep=False, rank=0, quantization=None, extra=None, redundant=0, **others):
+def make_config(
+    folder, tp=1, dp=1, ep=False, rank=0, quantization=None, extra=None, redundant=0, asked="default_v1", **others
+):
+    """`asked` is the flag `--load-choices`."""
+    stored = json.loads((folder / "config.json").read_text())
+    quant = quantization and SimpleNamespace(name=lambda: quantization, is_checkpoint_bf16=True)
+    if settings := stored.get("quantization_config"):
+        online = not settings.get("is_quantized")
+        quant = SimpleNamespace(name=lambda: settings["quantization"], is_checkpoint_bf16=online, **settings)
+    load = {"load_choices": asked, "dynamic_load_weight": False, "is_pre_sharded": False}
     return SimpleNamespace(
         **{"model_class": Qwen3MoeForCausalLM, "balancer": None, "spare_slots": 0, "machete": False, **others},
         model_config=SimpleNamespace(
-            **json.loads((folder / "config.json").read_text()), model=str(folder), model_format="torch"
+            **stored, model=str(folder), model_format="torch" if "torch_dtype" in stored else "paddle"
         ),
         parallel_config=SimpleNamespace(
             tensor_parallel_size=tp,
@@ -238,6 +278,6 @@ def make_config(folder, tp=1, dp=1, ep=False, rank=0, quantization=None, extra=N
             expert_parallel_rank=rank if ep else 0,
         ),
         eplb_config=SimpleNamespace(redundant_experts_num=redundant),
-        quant_config=quantization and SimpleNamespace(name=lambda: quantization, is_checkpoint_bf16=True),
-        load_config=SimpleNamespace(dynamic_load_weight=False, is_pre_sharded=False, model_loader_extra_config=extra),
+        quant_config=quant,
+        load_config=sys.modules["fastdeploy.config"].LoadConfig({**load, "model_loader_extra_config": extra}),
     )

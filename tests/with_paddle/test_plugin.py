@@ -1,5 +1,6 @@
 """The plugin in `small_host`. `fastdeploy_scenarios.py` has the same and more with FastDeploy's own models."""
 
+import contextlib
 import hashlib
 import logging
 import re
@@ -10,8 +11,9 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
+import reference_quantizers as reference
 import small_host
-from checkpoints import read_back, run_python, write
+from checkpoints import assert_same, kv_scales, read_back, run_python, write, write_json
 from recorded_runs import CASES, flags
 
 import fd_loader as fd
@@ -55,6 +57,28 @@ def options(run):
     return {key: run[key] for key in ("tp", "dp", "ep", "rank", "quantization")}
 
 
+def changed(recorded, folder, tensors=(), without=(), **config):
+    stored = {name: array for name, array in read_back(recorded(NAME)).items() if name not in without}
+    return write(folder / "model", stored | dict(tensors), {**CASES[NAME]["config"], **config})
+
+
+def named(name, base=small_host.Qwen3MoeForCausalLM):
+    return type(name, (base,), {})
+
+
+any_class = pytest.mark.parametrize("model_class", [named("Qwen3MoeForCausalLM"), named("Novel")])
+
+
+class Popping(paddle.nn.Layer):
+    """A v0 model that takes whatever it is given."""
+
+    def __init__(self, config):
+        super().__init__()
+
+    def set_state_dict(self, state):
+        self.got = {name: small_host.array(state.pop(name)) for name in reversed(list(state))}
+
+
 def test_the_entry_point_is_cheap_to_import():
     (point,) = entry_points(group="fastdeploy.model_register_plugins", name="fd_loader")
     assert point.load() is register
@@ -88,7 +112,7 @@ def test_layers_get_only_the_ranks_bytes_in_layer_order(host, capsys):
 
 def test_an_unknown_model_gets_whole_tensors_and_its_own_experts(host):
     layout = {"tp": 2, "dp": 2, "ep": True, "rank": 3}
-    model = host.load(model_class=type("Novel", (small_host.Qwen3MoeForCausalLM,), {}), **layout)
+    model = host.load(model_class=named("Novel"), **layout)
     assert dict(model.received)["model.layers.0.self_attn.q_proj.weight"] == (1024, 384)
     assert digests(model) == digests(host.load(**layout))
 
@@ -102,13 +126,6 @@ def test_rank_folders_leave_v0(host, recorded, tmp_path, without):
 
 
 def test_v0_layers_pop_the_ranks_tensors(host, recorded):
-    class Popping(paddle.nn.Layer):
-        def __init__(self, config):
-            super().__init__()
-
-        def set_state_dict(self, state):
-            self.got = {name: small_host.array(state.pop(name)) for name in reversed(list(state))}
-
     got, stored = host.load(v0=True, tp=2, rank=1, model_class=Popping).got, read_back(recorded(NAME))
     name = "model.layers.1.mlp.experts.3.down_proj.weight"
     assert got.keys() == stored.keys() and np.array_equal(got[name], stored[name][:, 256:])
@@ -162,13 +179,182 @@ def test_machete_codes_are_prepacked_once(host, recorded, tmp_path):
     ("lost", "message"),
     [
         ("layers.0.self_attn.v_proj", r"0.self_attn.qkv_proj.weight \(lacks v\)"),
+        ("layers.1.mlp.experts.5.down_proj", r"down_proj_weight \(lacks expert 5\)"),
+        *(
+            (f"layers.{name}", rf"{name}.weight \(never")
+            for name in ("1.self_attn.o_proj", "0.mlp.down_proj", "1.mlp.gate")
+        ),
         ("norm", r"norm.weight \(never loaded"),
+        ("embed_tokens", r"embeddings.weight \(never loaded"),
     ],
 )
 def test_an_unfilled_parameter_is_an_error_that_names_it(host, recorded, tmp_path, lost, message):
-    tensors = {name: a for name, a in read_back(recorded(NAME)).items() if name != f"model.{lost}.weight"}
+    folder = changed(recorded, tmp_path, without=[f"model.{lost}.weight", "lm_head.weight"], tie_word_embeddings=True)
     with pytest.raises(fd.LoaderError, match=message):
-        host.load(write(tmp_path / "model", tensors, CASES[NAME]["config"]), quantization="wint8")
+        host.load(folder, model_class=named("Novel"))
+
+
+def test_a_tensor_that_its_layer_refuses_is_named(host, recorded, tmp_path):
+    name = "model.layers.0.self_attn.o_proj.weight"
+    folder = changed(recorded, tmp_path, {name: read_back(recorded(NAME))[name][:, 1:]})
+    with pytest.raises(fd.LoaderError, match=rf"cannot take {name} of shape \[384, 1023\]"):
+        host.load(folder, tp=2, model_class=named("Novel"))
+
+
+@pytest.mark.parametrize("v0", [False, True])
+@pytest.mark.parametrize(
+    ("start", "stored", "lost"),
+    [(0, [], "0.extra"), (0, [0, 1], None), (1.7, [], None), (1.7, [0], "1.extra")],
+    ids=["absent", "stored zeros", "constant", "absent from one layer"],
+)
+def test_a_parameter_that_has_storage_from_the_start_is_audited(host, recorded, tmp_path, v0, start, stored, lost):
+    class Eager(paddle.nn.Layer):
+        def __init__(self, config):
+            super().__init__()
+            self.layers = paddle.nn.LayerList(small_host.Holder().declare("extra", [4], "float32") for _ in range(2))
+            for layer in self.layers:
+                layer.extra.set_value(paddle.full([4], start, "float32"))
+
+        def load_weights(self, pairs):
+            parameters = dict(self.named_parameters(prefix="model"))
+            for name, piece in pairs:
+                if name in parameters:
+                    parameters[name].copy_(piece, True)
+
+        def set_state_dict(self, state):
+            self.load_weights(state.items())
+
+    folder = changed(recorded, tmp_path, {f"model.layers.{n}.extra": np.zeros(4, np.float32) for n in stored})
+    with pytest.raises(fd.LoaderError, match=rf"{lost} \(never loaded") if lost else contextlib.nullcontext():
+        host.load(folder, v0=v0, model_class=Eager)
+
+
+def test_only_blocks_that_are_known_to_be_unused_may_stay_empty(host):
+    class WithTower(small_host.Qwen3MoeForCausalLM):
+        block = "head"
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.place(f"visual.vision_model.{self.block}.attention.q_proj", small_host.Holder().declare("bias", [8]))
+
+    host.cache()
+    ocr = named("PaddleOCRVLForConditionalGeneration", WithTower)
+    for verdict in ("saved", "hit"):
+        assert digests(host.load(model_class=ocr)).items() > RUNS[0]["parameters"].items()
+        assert host.verdict().endswith(verdict)
+    with pytest.raises(fd.LoaderError, match="head.attention.q_proj.bias"):
+        host.load(model_class=WithTower, quantization="wint8")
+    ocr.block = "encoder"
+    with pytest.raises(fd.LoaderError, match="encoder.attention.q_proj.bias"):
+        host.load(model_class=ocr, quantization="wint8")
+
+
+@pytest.mark.parametrize("case", ["plain", "cached", "unreadable"])
+def test_the_plugin_stands_aside_for_a_model_that_loads_itself(host, recorded, tmp_path, caplog, monkeypatch, case):
+    class Independent(small_host.Holder):
+        def __init__(self, config):
+            super().__init__()
+            self.assign("weight", np.arange(3, dtype=np.float32))
+
+        def load_weights(self, pairs):
+            pass
+
+    folder = changed(recorded, tmp_path)
+    if case == "cached":
+        host.cache()
+        host.load(folder, quantization="wint8")
+    if case == "unreadable":
+        (folder / "model.safetensors").rename(folder / "0_0.distcp")
+    caplog.clear()
+    assert host.load(folder, model_class=Independent, quantization="wint8").weight.tolist() == [0, 1, 2]
+    assert caplog.messages == ["Independent loads its own weights, so the plugin and its cache stand aside"]
+    if case == "unreadable":
+        with pytest.raises(fd.LoaderError):
+            host.load(folder)
+
+
+@any_class
+@pytest.mark.parametrize("stored_as", ["lm_head.weight", "model.lm_head.weight", "turned"])
+def test_a_stored_head_is_the_head(host, recorded, tmp_path, model_class, stored_as):
+    head = read_back(recorded(NAME))["lm_head.weight"]
+    stored = {"lm_head.weight": head.T} if stored_as == "turned" else {stored_as: head}
+    folder = changed(recorded, tmp_path, stored, ["lm_head.weight"], tie_word_embeddings=True)
+    host.cache()
+    for verdict in ("saved", "hit"):
+        model = host.load(folder, tp=2, rank=1, quantization="wint8", model_class=model_class)
+        assert np.array_equal(small_host.array(model.lm_head.linear.weight), head[512:].T)
+        assert host.verdict().endswith(verdict)
+
+
+def test_a_v0_model_with_a_stored_head_is_untied(host, recorded, tmp_path):
+    class Tied(Popping):
+        tie_word_embeddings = True
+        lm_head = SimpleNamespace(linear=SimpleNamespace(weight="a parameter"))
+
+    model = host.load(changed(recorded, tmp_path, tie_word_embeddings=True), v0=True, model_class=Tied)
+    assert not model.tie_word_embeddings and "lm_head.weight" in model.got
+
+
+@any_class
+def test_a_tensor_that_the_model_ignores_does_not_stop_a_start(host, recorded, tmp_path, model_class):
+    folder = changed(recorded, tmp_path, {"model.layers.0.self_attn.observer.amax": np.ones(8, np.float32)})
+    assert digests(host.load(folder, tp=2, rank=1, model_class=model_class)) == digests(host.load(tp=2, rank=1))
+
+
+def with_kv_scales(recorded, folder, kind, values):
+    scales = dict.fromkeys(kv_scales(2, prefix="model.layers"), np.array(values, np.float32))
+    settings = {"quantization": "wint8", "kv_cache_quant_type": kind, "is_channel_wise": True}
+    return changed(recorded, folder, scales, quantization_config=settings)
+
+
+@any_class
+@pytest.mark.parametrize(
+    ("kind", "stored", "tp", "own"),
+    [
+        ("int8", [2, 4], 1, [2, 4]),
+        ("int8", [2, 4], 2, [4]),
+        ("int8", range(1, 257), 2, list(range(129, 257))),
+        ("float8_e4m3fn", [2, 4], 1, [2, 4]),
+        ("int4_zp", [2, 4], 1, [2] * 128 + [4] * 128),
+    ],
+)
+def test_kv_scales_take_the_form_that_every_kernel_reads(host, recorded, tmp_path, model_class, kind, stored, tp, own):
+    folder = with_kv_scales(recorded, tmp_path, kind, stored)
+    model = host.load(folder, tp=tp, rank=tp - 1, model_class=model_class)
+    assert dict(model.named_parameters())["model.layers.1.self_attn.attn.cache_v_scale"].tolist() == own
+
+
+@pytest.mark.parametrize(("kind", "count"), [("int8", 3), ("float8_e4m3fn", 256)])
+def test_kv_scales_that_no_form_suits_are_refused(host, recorded, tmp_path, kind, count):
+    with pytest.raises(fd.LoaderError, match=f"activation_scale has {count} values"):
+        host.load(with_kv_scales(recorded, tmp_path, kind, [1] * count), model_class=named("Novel"))
+
+
+@pytest.mark.parametrize("reason", ["asked for", "quantized offline"])
+def test_rank_folders_stay_on_v0(host, recorded, tmp_path, reason):
+    name, cut = "ernie4_5_moe_paddle", tmp_path / "cut"
+    assert main(["shard", str(recorded(name)), str(cut), "-tp", "2"]) == 0
+    if reason == "quantized offline":
+        for rank in (cut / "rank0", cut / "rank1"):
+            tensors = read_back(rank)
+            for key in [key for key in tensors if "_proj" in key and ".experts." not in key]:
+                codes, scales = reference.wint8(np.ascontiguousarray(tensors.pop(key).T))
+                tensors |= {key.replace(".weight", ".quant_weight"): codes, f"{key}_scale": scales}
+            shutil.rmtree(rank)
+            write(rank, tensors)
+        settings = {"quantization": "mix_quant", "dense_quant_type": "wint8", "is_quantized": True}
+        write_json(cut / "config.json", {**CASES[name]["config"], "quantization_config": settings})
+    asked = "default" if reason == "asked for" else "default_v1"
+    assert_same(host.load(cut, v0=True, tp=2, rank=1, asked=asked, model_class=Popping).got, read_back(cut / "rank1"))
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"), [({"num_thread": 2}, "no option num_thread;"), ({"upload": "rung"}, "rung"), ([1], "object")]
+)
+@pytest.mark.parametrize("v0", [False, True])
+def test_an_unknown_option_is_refused(host, extra, message, v0):
+    with pytest.raises(fd.LoaderError, match=message):
+        host.load(extra=extra, v0=v0)
 
 
 @pytest.mark.parametrize("name", ["Qwen3MoeForCausalLM", "Novel"])
@@ -176,7 +362,7 @@ def test_redundant_experts_follow_the_live_table(host, name):
     table = paddle.to_tensor([7, 6, 5, 4, 3, 2, 1, 0, 3, 3, 0, 5])
     balancer = SimpleNamespace(get_ep_rank_to_expert_id_list_by_layer=lambda layer: (table, None, None, None))
     layout = {"dp": 2, "ep": True, "rank": 1, "redundant": 4, "balancer": balancer}
-    layout["model_class"] = type(name, (small_host.Qwen3MoeForCausalLM,), {})
+    layout["model_class"] = named(name)
     whole = small_host.array(dict(host.load(quantization="wint8").named_parameters())[EXPERTS])
     host.cache()
     for verdict in ("saved", "hit"):
