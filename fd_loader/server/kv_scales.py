@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -97,10 +98,30 @@ def declare_scales(model: Any, tensors: Mapping[str, LazyTensor]) -> None:
     """Make attention's parameters ready for the scales among `tensors`, in the form that `own_heads_first` gave."""
     if not on_cuda() or not (parameters := scale_parameters(model)):
         return
-    tensors = as_parameters(tensors, model)
+    tensors, layers = as_parameters(tensors, model), dict(model.named_sublayers())
     for name, parameter in parameters.items():
+        if name in tensors:
+            _check_channels(name, tensors[name], layers[name.rpartition(".")[0]])
         source = tensors.get(name.replace("_out_scale", "_scale"))
         if source is not None and list(source.shape) != parameter.shape:
             redeclare(name, parameter, source.shape)
         if name.endswith("_zp") and hasattr(parameter, "weight_loader"):
             del parameter.weight_loader  # attention's own would invert a zero point as if it were a scale
+
+
+def _check_channels(name: str, scales: LazyTensor, attention: Any) -> None:
+    """Refuse int8 scales by channel where a kernel would write each head with one of the first head's values."""
+    if setting(attention, "cache_quant_type_str") != "cache_int8" or math.prod(scales.shape) <= attention.kv_num_heads:
+        return
+    backend = os.environ.get("FD_ATTENTION_BACKEND")
+    by_head = {
+        "this model's neox-style rotary embedding": attention.use_neox_rotary_style,
+        "speculative decoding": setting(attention, "fd_config.speculative_config.method"),
+        f"FD_ATTENTION_BACKEND={backend}": backend in ("FLASH_ATTN", "FLASH_MASK_ATTN"),
+    }
+    cause = next((cause for cause, is_used in by_head.items() if is_used), None)
+    if cause and np.unique(scales.numpy()).size > 1:
+        raise LoaderError(
+            f"{name} has a value for each channel, and the kernel that writes an int8 KV cache under {cause} "
+            "takes one for each head; store the scales by head, or use another type of cache"
+        )

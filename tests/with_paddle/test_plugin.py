@@ -330,6 +330,14 @@ def test_kv_scales_that_no_form_suits_are_refused(host, recorded, tmp_path, kind
         host.load(with_kv_scales(recorded, tmp_path, kind, [1] * count), model_class=named("Novel"))
 
 
+def test_int8_kv_scales_by_channel_are_refused_where_a_kernel_reads_by_head(host, recorded, tmp_path, monkeypatch):
+    for name, value in {"cache_quant_type_str": "cache_int8", "kv_num_heads": 2, "use_neox_rotary_style": True}.items():
+        monkeypatch.setattr(small_host.Attention, name, value, raising=False)
+    host.load(with_kv_scales(recorded, tmp_path, "int8", [2, 4]))
+    with pytest.raises(fd.LoaderError, match="value for each channel.*neox"):
+        host.load(with_kv_scales(recorded, tmp_path, "int8", [2] * 128 + [4] * 128))
+
+
 @pytest.mark.parametrize("reason", ["asked for", "quantized offline"])
 def test_rank_folders_stay_on_v0(host, recorded, tmp_path, reason):
     name, cut = "ernie4_5_moe_paddle", tmp_path / "cut"
