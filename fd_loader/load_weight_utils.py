@@ -211,11 +211,19 @@ def save_model(model_arg_name: str = "model", config_arg_name: str = "fd_config"
 
 
 def measure_time(prefix: str = "Model loading") -> Callable[[Any], Any]:
+    """Decorate a function to log its time.
+
+    If it loads a `model` by an `fd_config`, a stored head is restored too: a v0 loader shows us its model nowhere else.
+    """
+
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def timed(*args: Any, **kwargs: Any) -> Any:
             began = time.perf_counter()
             result = function(*args, **kwargs)
+            if inspect.isfunction(function):  # a built-in may have no signature
+                given = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs).arguments
+                restore_stored_head(given.get("model"), given.get("fd_config"))
             log.info("%s took %.3f seconds", prefix, time.perf_counter() - began)
             return result
 

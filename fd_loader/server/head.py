@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from fd_loader.checkpoint.reading import Checkpoint, Rank, open_checkpoint
+from fd_loader.errors import LoaderError
 from fd_loader.runtime.loading import load_into
 from fd_loader.runtime.paddle_tensors import numpy_dtype
 from fd_loader.server.settings import placement_of, setting
@@ -44,8 +46,11 @@ def restore_stored_head(model: Any, fd_config: Any) -> None:
     """For a tied model that something else has loaded: put the stored head back over the copy of the embedding."""
     if not getattr(model, "tie_word_embeddings", False) or (parameter := _parameter(model)) is None:
         return
-    placement = placement_of(fd_config)
-    checkpoint = with_stored_head(open_checkpoint(fd_config.model_config.model), model, fd_config)
+    try:
+        checkpoint = open_checkpoint(Path(fd_config.model_config.model).absolute())
+    except (AttributeError, LoaderError):  # the caller's weights came from somewhere else
+        return
+    placement, checkpoint = placement_of(fd_config), with_stored_head(checkpoint, model, fd_config)
     if (head := checkpoint.rank(placement.tp_size, placement.tp_rank).tensors.get(_NAME)) is None:
         return
     head, width = head.transpose() if _is_torch(fd_config) else head, parameter.shape[1]
@@ -65,4 +70,4 @@ def _parameter(model: Any) -> Any:
 
 
 def _is_torch(fd_config: Any) -> bool:
-    return bool(fd_config.model_config.model_format == "torch")
+    return bool(setting(fd_config, "model_config.model_format") == "torch")

@@ -128,7 +128,7 @@ class OnDemand(MutableMapping[str, Any]):
                 raise
             if self._asked not in self._positions:
                 raise LoaderError(f"{folder} lacks {self._asked}, which the model needs: {error}") from error
-            raise LoaderError(f"the model cannot take {self._asked}, or a weight of its layer: {error}") from error
+            raise LoaderError(f"the model cannot take {self._asked}, or a weight of its layer: {error!r}") from error
 
     def __getitem__(self, name: str) -> Any:
         self._asked = name

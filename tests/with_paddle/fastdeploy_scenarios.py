@@ -1,6 +1,7 @@
 """The plugin inside FastDeploy's real models and loaders. `test_fastdeploy.py` runs this in a process of its own."""
 
 import contextlib
+import inspect
 import json
 import logging
 import os
@@ -19,7 +20,7 @@ from checkpoints import kv_scales, read_back, watch_reads, write, write_json
 from make_checkpoint import make_tensor
 from recorded_runs import CASES, RUNS, flags, run_of
 
-from fd_loader import LoaderError
+from fd_loader import LoaderError, Placement, load, plan
 from fd_loader.cli import main
 
 os.environ["FD_PLUGINS"] = ""
@@ -420,6 +421,21 @@ def test_a_stored_head_is_the_head_with_our_load_weight_utils(recorded, tmp_path
         assert loaded(folder, **options(run)) == loaded(folder, **options(run)) == run["parameters"]
 
 
+@pytest.mark.parametrize("run", [{}, {"tp": 2, "rank": 1}], ids=["whole", "cut"])
+def test_a_stored_head_is_the_head_with_our_load_weight_utils_under_v0(recorded, tmp_path, run):
+    from fd_loader import load_weight_utils as ours
+
+    name, loader = "ernie4_5_moe_paddle", default_loader.DefaultModelLoader
+    folder = changed(recorded, tmp_path, name, tie_word_embeddings=True)
+    with stock(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(default_loader, "load_composite_checkpoint", ours.load_composite_checkpoint)
+        patch.setattr(
+            loader, "load_weights", ours.measure_time()(inspect.getclosurevars(loader.load_weights).nonlocals["func"])
+        )
+        got = loaded(folder, load_choices="default", **run)
+    assert got == by_stock(recorded(name), **run)
+
+
 @recent
 @pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
 def test_the_stock_loader_on_our_load_weight_utils(recorded, cache, name):
@@ -433,8 +449,6 @@ def test_the_stock_loader_on_our_load_weight_utils(recorded, cache, name):
 
 
 def test_load_weight_utils_has_every_public_function_with_its_signature():
-    import inspect
-
     from fastdeploy.model_executor import load_weight_utils as theirs
 
     from fd_loader import load_weight_utils as ours
@@ -529,7 +543,7 @@ def ernie_vl(recorded, folder):
         recorded,
         folder,
         name,
-        {key: make_tensor(key, "bfloat16", shape) for key, shape in shapes.items()},
+        {key: make_tensor(key, "float32" if "e_score" in key else "bfloat16", shape) for key, shape in shapes.items()},
         architectures=["Ernie4_5_VLMoeForConditionalGeneration"],
         model_type="ernie4_5_moe_vl",
         moe_num_experts=[8, 8],
@@ -670,6 +684,20 @@ def test_int8_kv_scales_are_never_repeated(
         assert loaded(folder, **run) == digests(model) and verdict() == "hit"
 
 
+@pytest.mark.parametrize("cause", ["speculative", "FLASH_ATTN"])
+def test_int8_kv_scales_by_channel_are_refused_where_a_kernel_reads_by_head(recorded, tmp_path, monkeypatch, cause):
+    def start(values):
+        config = cpu_host.make_config(with_kv_scales(recorded, tmp_path, values, kv_cache_quant_type="int8"))
+        config.speculative_config.method = "ngram" if cause == "speculative" else None
+        return cpu_host.load_model(config)
+
+    monkeypatch.setattr(paddle.Tensor, "__rtruediv__", divide)
+    monkeypatch.setenv("FD_ATTENTION_BACKEND", "FLASH_ATTN" if cause == "FLASH_ATTN" else "APPEND_ATTN")
+    assert start([2, 4]) and start([2] * 256)
+    with pytest.raises(LoaderError, match=f"value for each channel.*{cause}"):
+        start([2] * 128 + [4] * 128)
+
+
 @pytest.mark.parametrize("load_choices", ["default_v1", "default"])
 def test_int4_kv_scales_and_zero_points_reach_every_channel(recorded, tmp_path, monkeypatch, load_choices):
     monkeypatch.setattr(paddle.Tensor, "__rtruediv__", divide)
@@ -721,6 +749,31 @@ def quantized_ahead(recorded, folder, **settings):
 def test_rank_folders_quantized_offline(recorded, tmp_path, settings, load_choices):
     folder, run = quantized_ahead(recorded, tmp_path, **settings), {"tp": 2, "rank": 1, "load_choices": load_choices}
     assert loaded(folder, **run) == by_stock(folder, **run)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_two_bit_experts(recorded, tmp_path, ranks):
+    name, rng = "ernie4_5_moe_paddle", np.random.default_rng(0)
+    for rank in range(ranks):
+        placement = Placement(tp_size=ranks, tp_rank=rank)
+        tensors = load(plan(recorded(name), placement), framework="numpy", progress=False)
+        for key in [key for key in tensors if "_proj" in key]:
+            (k, n), stem = tensors.pop(key).shape, key.removesuffix("weight")
+            if ".experts." not in key:
+                tensors[f"{stem}quant_weight"] = rng.integers(0, 100, (n, k), np.int8)
+                tensors[f"{stem}weight_scale"] = make_tensor(key, "bfloat16", (n,))
+                continue
+            tensors[f"{stem}quant_weight"] = rng.integers(0, 100, (k // 4, n), np.uint8)
+            tensors[f"{stem}weight_scale"] = rng.integers(0, 100, (k // 128, n), np.uint8)
+            for part, dtype in (("super_scales", "bfloat16"), ("code_scale", "float32"), ("code_zp", "float32")):
+                tensors[stem + part] = make_tensor(stem + part, dtype, (n,))
+        write(tmp_path / f"rank{rank}" if ranks > 1 else tmp_path, tensors)
+    experts = {"quant_type": "w4w2", "moe_w4_quant_config": {"quant_end_layer": 0}}
+    settings = {"quantization": "wint2", "dense_quant_type": "wint8", "moe_quant_config": experts}
+    write_json(
+        tmp_path / "config.json", CASES[name]["config"] | {"is_quantized": True, "quantization_config": settings}
+    )
+    assert loaded(tmp_path, tp=ranks, rank=ranks - 1) == by_stock(tmp_path, tp=ranks, rank=ranks - 1)
 
 
 @pytest.mark.parametrize("asked", ["default_v1", "default"])

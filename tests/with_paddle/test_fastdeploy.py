@@ -15,8 +15,9 @@ pytestmark = pytest.mark.skipif(not find_spec("fastdeploy"), reason="FastDeploy 
 TESTS = Path(__file__).parent
 
 
-def test_scenarios():
-    words = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", TESTS / "fastdeploy_scenarios.py"]
+@pytest.mark.parametrize("file", ["fastdeploy_scenarios.py", "fastdeploy_classes.py"])
+def test_scenarios(file):
+    words = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", TESTS / file]
     done = subprocess.run(words, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-20_000:]
 

@@ -193,3 +193,22 @@ def test_a_cache_must_fill_every_parameter():
         model = paddle.nn.Linear(4, 3)
     with pytest.raises(ValueError, match="unfilled: bias"):
         utils.load_weights_from_cache(model, [("weight", paddle.ones([4, 3])), ("unknown", paddle.ones([1]))])
+
+
+@pytest.mark.parametrize("decorator", [utils.save_model, utils.measure_time])
+@pytest.mark.parametrize("stored", [True, False])
+def test_a_stored_head_outlasts_a_model_that_ties_it(tmp_path, decorator, stored):
+    @decorator()
+    def load_weights(model, fd_config):
+        model.lm_head.linear.weight.set_value(table[4:].T)
+
+    table, head = np.random.default_rng(0).normal(size=(2, 8, 6)).astype(np.float32)
+    tensors = {"model.embed_tokens.weight": table} | ({"lm_head.weight": head} if stored else {})
+    model = paddle.nn.Sequential(("lm_head", paddle.nn.Sequential(("linear", paddle.nn.Linear(6, 4)))))
+    model.tie_word_embeddings = True
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(model=str(write(tmp_path, tensors)), hidden_size=6, model_format="torch"),
+        parallel_config=SimpleNamespace(tensor_parallel_size=2, tensor_parallel_rank=1),
+    )
+    load_weights(model, config)
+    assert np.array_equal(model.lm_head.linear.weight.numpy(), (head if stored else table)[4:].T)
