@@ -25,10 +25,15 @@ def test_everything_that_does_not_fit_is_one_error_before_any_byte_moves():
     assert not target["fits"].any()
 
 
-def test_a_tied_parameter_takes_the_values_of_its_first_name():
-    table, stored = np.zeros(2), {"model.embed_tokens.weight": np.ones(2), "lm_head.weight": np.full(2, 7.0)}
-    fd.load_into(dict.fromkeys(stored, table), stored)
-    assert table.tolist() == [1, 1]
+def test_a_tied_parameter_is_refused_two_different_values(monkeypatch):
+    monkeypatch.setattr("fd_loader.runtime.targets._COMPARED", 16)
+    table, stored = np.zeros(5), {"model.embed_tokens.weight": np.ones(5), "lm_head.weight": np.ones(5)}
+    stored["lm_head.weight"][-1] = 7
+    with pytest.raises(fd.LoaderError, match="embed_tokens.weight and lm_head.weight differ"):
+        fd.load_into(dict.fromkeys(stored, table), stored)
+    assert not table.any()
+    fd.load_into(dict.fromkeys(stored, table), stored | {"lm_head.weight": np.ones(5)})
+    assert table.tolist() == [1] * 5
 
 
 def test_a_path_in_place_of_a_plan():
