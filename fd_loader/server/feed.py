@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fd_loader.checkpoint.reading import Checkpoint
+from fd_loader.errors import LoaderError
 from fd_loader.layouts import checkpoint as layout
 from fd_loader.layouts.fastdeploy import tied_head
 from fd_loader.planning.experts import is_stack
@@ -14,6 +15,7 @@ from fd_loader.planning.share import Share
 from fd_loader.server.experts import by_slot, is_rearranged, keep_experts, live_range, moe_layers, unstacked
 from fd_loader.server.kv_scales import as_parameters, own_heads_first, stored_with_scales, with_live_kv_cache
 from fd_loader.server.settings import is_prequantized, on_cuda
+from fd_loader.sharding.modules import InexactCutError
 from fd_loader.sharding.placement import Placement
 from fd_loader.sharding.weights import Weight, apply, translate
 from fd_loader.tensor.lazy import LazyTensor
@@ -55,6 +57,7 @@ def _planned(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Plac
         and on_cuda()
         and not (placement.draft and placement.sequence_parallel)
         and (not is_prequantized(fd_config) or checkpoint.config.stores_fp8(routed=False))
+        and can_cut(share)
     )
     if not pre_sharded and not in_folders:
         share = Share(checkpoint, replace(placement, tp_size=1, tp_rank=0))
@@ -67,6 +70,16 @@ def _planned(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Plac
         share.weights = [expert for weight in share.weights for expert in unstacked(weight, share)]
     tensors = layout.tensors(share, orientation=orientation, unfuse=pre_sharded or stacked)
     return Feed(by_slot(tensors, share), pre_sharded)
+
+
+def can_cut(share: Share) -> bool:
+    """Whether every tensor has a rule. If not, the model, which may never use that tensor, must do the cutting."""
+    try:
+        return bool(share.weights)
+    except LoaderError as error:
+        if len(share.checkpoint.ranks) > 1 or isinstance(error, InexactCutError):
+            raise
+        return False
 
 
 def _repeated(local: Weight, share: Share) -> Weight:

@@ -57,7 +57,8 @@ def restore_stored_head(model: Any, fd_config: Any) -> None:
     if len(checkpoint.ranks) == 1:
         head = pad(head, 1, width * placement.tp_size)
         head = head.narrow(1, width * placement.tp_rank, width * (placement.tp_rank + 1))
-    load_into({_NAME: parameter}, {_NAME: head.astype(numpy_dtype(parameter))}, progress=False)
+    dtype = numpy_dtype(parameter)
+    load_into({_NAME: parameter}, {_NAME: head.astype(head.dtype if dtype is None else dtype)}, progress=False)
 
 
 def _is_head(name: str) -> bool:

@@ -23,10 +23,10 @@ from fd_loader.runtime.paddle_tensors import from_numpy
 from fd_loader.server import mappings
 from fd_loader.server.audit import REFUSALS
 from fd_loader.server.experts import keep_experts
+from fd_loader.server.feed import can_cut
 from fd_loader.server.kv_scales import own_heads_first, stored_with_scales, with_live_kv_cache
 from fd_loader.server.mappings import Action
 from fd_loader.server.settings import setting
-from fd_loader.sharding.modules import InexactCutError
 from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.order import in_order
@@ -42,22 +42,13 @@ def planned(checkpoint: Checkpoint, placement: Placement, model_class: Callable[
     """By the family's rules where they cover the checkpoint, and else by the model class's own mappings."""
     checkpoint = with_live_kv_cache(checkpoint, fd_config)
     share = Share(checkpoint, placement)
-    if share.survey.no_rules or not _can_cut(share):
+    if share.survey.no_rules or not can_cut(share):
         whole = stored_with_scales(checkpoint, placement)
         tensors, actions = by_mappings(whole, model_class(), fd_config, cut=len(checkpoint.ranks) == 1)
     else:
         tensors, actions = layout.tensors(share), {}
     scales = own_heads_first(tensors, fd_config, placement)
     return tensors | scales, {name: action for name, action in actions.items() if name not in scales}
-
-
-def _can_cut(share: Share) -> bool:
-    try:
-        return bool(share.weights)
-    except LoaderError as error:
-        if len(share.checkpoint.ranks) > 1 or isinstance(error, InexactCutError):
-            raise
-        return False
 
 
 def by_mappings(tensors: Mapping[str, LazyTensor], model_class: Any, fd_config: Any, *, cut: bool = True) -> Planned:

@@ -11,9 +11,20 @@ from recorded_runs import CASES
 
 WIDTH = 64
 TOWER = {
-    "depth": 1, "hidden_size": WIDTH, "intermediate_size": 128, "num_heads": 4, "hidden_act": "silu",
-    "in_chans": 3, "in_channels": 3, "patch_size": 4, "temporal_patch_size": 2, "spatial_merge_size": 2,
-    "window_size": 16, "fullatt_block_indexes": [0], "num_position_embeddings": 16, "deepstack_visual_indexes": [0],
+    "depth": 1,
+    "hidden_size": WIDTH,
+    "intermediate_size": 128,
+    "num_heads": 4,
+    "hidden_act": "silu",
+    "in_chans": 3,
+    "in_channels": 3,
+    "patch_size": 4,
+    "temporal_patch_size": 2,
+    "spatial_merge_size": 2,
+    "window_size": 16,
+    "fullatt_block_indexes": [0],
+    "num_position_embeddings": 16,
+    "deepstack_visual_indexes": [0],
 }
 TOKENS = {"image_token_id": 1000, "video_token_id": 1001}
 

@@ -751,6 +751,22 @@ def test_rank_folders_quantized_offline(recorded, tmp_path, settings, load_choic
     assert loaded(folder, **run) == by_stock(folder, **run)
 
 
+@pytest.mark.parametrize("method", ["w4a8", "w4afp8"])
+def test_experts_with_activation_scales_under_v0(recorded, tmp_path, method):
+    name, rng = "ernie4_5_moe_paddle", np.random.default_rng(0)
+    tensors = read_back(recorded(name))
+    for key in [key for key in tensors if ".experts." in key]:
+        (k, n), stem = tensors.pop(key).shape, key.removesuffix("weight")
+        tensors[f"{stem}quant_weight"] = rng.integers(0, 100, (k // 2, n), np.int8)
+        tensors[f"{stem}weight_scale"] = make_tensor(key, "float32", (n,))
+        tensors[f"{stem}activation_scale"] = rng.uniform(1, 2, 1).astype(np.float32)
+    settings = {"quantization": "mix_quant", "moe_quant_type": method, "is_quantized": True}
+    folder = write(tmp_path, tensors, CASES[name]["config"] | {"quantization_config": settings})
+    write_json(folder / "model.safetensors.index.json", {"weight_map": dict.fromkeys(tensors, "model.safetensors")})
+    run = {"dp": 2, "ep": True, "rank": 1, "load_choices": "default"}
+    assert by_stock(folder, **run) == loaded(folder, **run)
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_two_bit_experts(recorded, tmp_path, ranks):
     name, rng = "ernie4_5_moe_paddle", np.random.default_rng(0)
