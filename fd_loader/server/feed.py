@@ -45,7 +45,7 @@ def _planned(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Plac
     proven, in_folders = type(model).__name__ in PROVEN, len(checkpoint.ranks) > 1
     if not (proven or in_folders or is_rearranged(placement)):
         return None
-    share = Share(checkpoint, placement, pad_vocab=True)
+    share = Share(checkpoint, placement, pad_vocab=True, qkv_end_to_end=True)
     ruled = not any(weight.lacks_rule and weight.has_matrix for weight in share.selected)
     # FastDeploy guesses the orientation from the config. Where the shapes show otherwise, they are turned to suit it.
     orientation = fd_config.model_config.model_format if proven and ruled and not is_prequantized(fd_config) else None
@@ -60,7 +60,7 @@ def _planned(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Plac
         and can_cut(share)
     )
     if not pre_sharded and not in_folders:
-        share = Share(checkpoint, replace(placement, tp_size=1, tp_rank=0))
+        share = Share(checkpoint, replace(placement, tp_size=1, tp_rank=0), qkv_end_to_end=True)
     copies_embedding = getattr(model, "tie_word_embeddings", False)
     if proven and share.tied and not placement.draft and not copies_embedding:
         share.weights.append(replace(tied_head(share), name="lm_head", key="lm_head"))

@@ -41,7 +41,7 @@ _OUTPUT_PROJECTION = re.compile(r".*\.([0-9]+)\.self_attn\.o_proj\.\w+")
 def planned(checkpoint: Checkpoint, placement: Placement, model_class: Callable[[], Any], fd_config: Any) -> Planned:
     """By the family's rules where they cover the checkpoint, and else by the model class's own mappings."""
     checkpoint = with_live_kv_cache(checkpoint, fd_config)
-    share = Share(checkpoint, placement)
+    share = Share(checkpoint, placement, qkv_end_to_end=True)
     if share.survey.no_rules or not can_cut(share):
         whole = stored_with_scales(checkpoint, placement)
         tensors, actions = by_mappings(whole, model_class(), fd_config, cut=len(checkpoint.ranks) == 1)

@@ -196,8 +196,8 @@ def test_block_fp8_checkpoints(recorded, tmp_path, name, run):
 @pytest.mark.parametrize(
     ("name", "tensor", "message"),
     [
-        ("qwen3", "model.layers.1.self_attn.k_proj.weight", r"layers.1.self_attn.qkv_proj.weight \(lacks k\)"),
-        ("qwen3", "model.layers.0.input_layernorm.weight", r"layers.0.input_layernorm.weight \(never loaded\)"),
+        ("qwen3", "model.layers.1.self_attn.k_proj.weight", "self_attn.k_proj.* layer 1"),
+        ("qwen3", "model.layers.0.input_layernorm.weight", "input_layernorm.* layer 0"),
         ("qwen3_moe", "model.layers.1.mlp.experts.5.up_proj.weight", "experts.5.up_proj.weight"),
     ],
 )
@@ -586,6 +586,17 @@ def test_stacked_experts(recorded, tmp_path, run):
     stored |= {f"{prefix}.gate_up_proj": np.concatenate([gate, up], 1), f"{prefix}.down_proj": down}
     folder = write(tmp_path, stored, CASES["qwen3_moe"]["config"])
     assert loaded(folder, quantization="wint8", **run) == by_stock(recorded("qwen3_moe"), quantization="wint8", **run)
+
+
+@pytest.mark.parametrize("run", [{}, {"tp": 2, "rank": 1}], ids=["whole", "cut"])
+def test_qkv_that_is_stored_by_kv_head(recorded, tmp_path, run):
+    name, tensors = "ernie4_5_moe_paddle", {}
+    for key, array in read_back(recorded(name)).items():
+        if "qkv_proj" in key:  # four Q heads, then their K and V, twice
+            array = array.reshape(384, 12, 128)[:, [0, 1, 2, 3, 8, 10, 4, 5, 6, 7, 9, 11]].reshape(array.shape)
+        tensors[key.replace("ernie.", "model.")] = array
+    folder = write(tmp_path, tensors, CASES[name]["config"] | {"paddleformers_version": "1.2.0"})
+    assert loaded(folder, **run) == by_stock(recorded(name), **run)
 
 
 @pytest.fixture(params=["proven", "other"])
