@@ -237,16 +237,17 @@ def test_only_blocks_that_are_known_to_be_unused_may_stay_empty(host):
             super().__init__(config)
             self.place(f"visual.vision_model.{self.block}.attention.q_proj", small_host.Holder().declare("bias", [8]))
 
+    right = digests(host.load(quantization="wint8"))
     host.cache()
     ocr = named("PaddleOCRVLForConditionalGeneration", WithTower)
     for verdict in ("saved", "hit"):
-        assert digests(host.load(model_class=ocr)).items() > RUNS[0]["parameters"].items()
+        assert digests(host.load(model_class=ocr, quantization="wint8")).items() > right.items()
         assert host.verdict().endswith(verdict)
     with pytest.raises(fd.LoaderError, match="head.attention.q_proj.bias"):
-        host.load(model_class=WithTower, quantization="wint8")
+        host.load(model_class=WithTower)
     ocr.block = "encoder"
     with pytest.raises(fd.LoaderError, match="encoder.attention.q_proj.bias"):
-        host.load(model_class=ocr, quantization="wint8")
+        host.load(model_class=ocr)
 
 
 @pytest.mark.parametrize("case", ["plain", "cached", "unreadable"])
