@@ -21,7 +21,9 @@ import numpy as np
 
 from fd_loader.cache.entry import MANIFEST, Entry
 from fd_loader.checkpoint.discovery import discover, rank_folders
-from fd_loader.checkpoint.kv_scales import find_scales, read_scales
+from fd_loader.checkpoint.kv_scale_file import read_scales, scale_files
+from fd_loader.checkpoint.kv_scale_names import FP8_CACHE, fastdeploy_scale
+from fd_loader.checkpoint.order import in_order
 from fd_loader.checkpoint.reading import open_checkpoint, read_files
 from fd_loader.errors import LoaderError, listing
 from fd_loader.runtime.loading import load, stream
@@ -32,7 +34,6 @@ from fd_loader.server.compat.state_dicts import planned
 from fd_loader.server.head import restore_stored_head
 from fd_loader.server.settings import reading_options, setting
 from fd_loader.tensor.dtypes import float_dtype
-from fd_loader.tensor.order import in_order
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +80,7 @@ def get_weight_iterator(model_path: str, load_config: Any = None) -> Pairs:
         return
     checkpoint = open_checkpoint(folder)
     yield from stream(checkpoint.rank(1, 0).tensors, **reading_options(load_config))
-    fp8 = checkpoint.config.quantization.text("kv_cache_quant_type") in ("", "float8_e4m3fn")
-    if fp8 and (path := find_scales(folder)):
+    for path in scale_files(checkpoint.config, folder):
         yield from kv_cache_scale_iterator(str(path))
 
 
@@ -132,7 +132,7 @@ def load_kv_cache_scale(fd_config: Any, state_dict: StateDict) -> None:
     state_dict.update((name, scale) for name, scale in scales.items() if f".{within}" in f".{name}")
     present = {name[name.find(within) :] for name in state_dict if "_matmul." in name}
     for layer, side in itertools.product(range(model.num_hidden_layers), "kv"):
-        if (name := f"{within}{layer}.self_attn.cache{side}_matmul.activation_scale") not in present:
+        if (name := f"{within}{layer}.{fastdeploy_scale(side)}") not in present:
             raise LoaderError(f"the FP8 KV cache needs {name}, which is neither in {path} nor among the weights")
 
 
@@ -159,7 +159,7 @@ def load_composite_checkpoint(model_path: str, cls: Any, fd_config: Any, return_
         state_dict = _load_rank(cls, model_path, fd_config, return_numpy)
     if not state_dict:
         raise LoaderError(f"weight not found in {model_path}")
-    if setting(fd_config, "quant_config.kv_cache_quant_type") == "float8_e4m3fn":
+    if setting(fd_config, "quant_config.kv_cache_quant_type") == FP8_CACHE:
         load_kv_cache_scale(fd_config, state_dict)
     return state_dict
 

@@ -74,7 +74,7 @@ class Identity:
             # The experts themselves, not the EP rank: ranks that hold the same ones share an entry.
             "slots": slots[:1] if all(row == slots[0] for row in slots) else slots,
             "expert_tp": list(placement.expert_tp) if slots else None,
-            "ep": [placement.ep_size, placement.ep_rank] if share.survey.no_rules else None,
+            "ep": [placement.ep_size, placement.ep_rank] if share.index.no_rules else None,
             "sequence_parallel": placement.sequence_parallel and placement.tp_size > 1,
             "draft": placement.draft,
         }

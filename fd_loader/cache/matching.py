@@ -30,12 +30,12 @@ from fd_loader.cache.stamps import (
     read_vouched,
     revoke_stamps,
 )
+from fd_loader.checkpoint.order import in_order
 from fd_loader.errors import LoaderError, listing
 from fd_loader.io.memory import raw
 from fd_loader.tensor.dtypes import BYTE
 from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor, View
-from fd_loader.tensor.order import in_order
 from fd_loader.tensor.pieces import slabs
 from fd_loader.tensor.pipeline import Batch, Pipeline
 

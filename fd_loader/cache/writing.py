@@ -12,11 +12,11 @@ from fd_loader.cache.entry import MANIFEST
 from fd_loader.cache.identity import Identity, Recorder
 from fd_loader.cache.manifest import describe
 from fd_loader.cache.stamps import add_stamps
+from fd_loader.checkpoint.order import in_order
 from fd_loader.checkpoint.writing import write_shards
 from fd_loader.io.progress import Advance
 from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor
-from fd_loader.tensor.order import in_order
 
 
 def write_entry(

@@ -117,6 +117,10 @@ class Config:
         return "gguf" not in self.values or "max_position_embeddings" in self.values
 
     @property
+    def kv_cache_type(self) -> str:
+        return self.quantization.text("kv_cache_quant_type")
+
+    @property
     def quantization(self) -> Config:
         return self.section("quantization_config")
 

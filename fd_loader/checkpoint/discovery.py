@@ -15,13 +15,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
+from fd_loader.checkpoint.order import natural_key
 from fd_loader.checkpoint.rank_sets import check_set, check_together, read_mark
 from fd_loader.errors import LoaderError, listing, os_errors
 from fd_loader.formats import READERS
 from fd_loader.formats.jsonfile import read_object
 from fd_loader.formats.shapes import MOST_TENSORS
 from fd_loader.io.files import for_each_file
-from fd_loader.tensor.order import natural_key
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fd_loader.checkpoint.hashing import hash_json_file
-from fd_loader.checkpoint.kv_scales import FILE_NAME, find_scales
+from fd_loader.checkpoint.kv_scale_file import find_scales
+from fd_loader.checkpoint.kv_scale_names import FILE_NAME
 from fd_loader.errors import LoaderError
 from fd_loader.formats import safetensors
 from fd_loader.io.files import for_each_file, opened

@@ -9,7 +9,8 @@ from pathlib import Path
 import orjson
 
 from fd_loader.checkpoint.hashing import hash_bytes, hash_json_file, hash_value
-from fd_loader.checkpoint.kv_scales import find_scales
+from fd_loader.checkpoint.kv_scale_file import find_scales
+from fd_loader.checkpoint.order import in_order
 from fd_loader.checkpoint.rank_sets import Mark
 from fd_loader.checkpoint.writing import write_shards
 from fd_loader.errors import LoaderError
@@ -17,7 +18,6 @@ from fd_loader.io.memory import Array
 from fd_loader.io.progress import Advance
 from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor
-from fd_loader.tensor.order import in_order
 
 Place = tuple[Path, int]
 """The folder of the main model or of the draft, within the output, and a rank."""

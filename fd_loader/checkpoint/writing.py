@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from fd_loader.checkpoint.discovery import INDEX, weight_files
+from fd_loader.checkpoint.order import in_order
 from fd_loader.errors import LoaderError, listing, os_errors
 from fd_loader.formats import safetensors
 from fd_loader.formats.jsonfile import write_json
@@ -21,7 +22,6 @@ from fd_loader.io.progress import Advance, Progress, reporting
 from fd_loader.io.writer import check_space, creating, publishing
 from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor
-from fd_loader.tensor.order import in_order
 from fd_loader.tensor.pieces import slabs
 from fd_loader.tensor.pipeline import THREADS, Batch, Pipeline, positive
 

@@ -16,6 +16,7 @@ from fd_loader.cache.matching import difference
 from fd_loader.cache.receipts import read_receipt
 from fd_loader.cache.store import Store, key_of, remove
 from fd_loader.checkpoint.hub import locate
+from fd_loader.checkpoint.rank_inputs import DRAFT_FOLDER
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.cli.options import (
     Commands,
@@ -32,7 +33,7 @@ from fd_loader.cli.output import number_ranges, print_json, print_table, size
 from fd_loader.errors import LoaderError, os_errors
 from fd_loader.io.progress import reporting
 from fd_loader.layouts.fastdeploy import share_for
-from fd_loader.planning.share import DRAFT_FOLDER, Share
+from fd_loader.planning.share import Share
 from fd_loader.sharding.placement import Placement
 
 log = logging.getLogger(__name__)

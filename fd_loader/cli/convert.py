@@ -5,10 +5,13 @@ from __future__ import annotations
 import argparse
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fd_loader.checkpoint.companions import stage_companions
+from fd_loader.checkpoint.order import in_order
+from fd_loader.checkpoint.rank_inputs import DRAFT_FOLDER, rank_inputs
 from fd_loader.checkpoint.rank_writing import Place, rank_folder, write_rank_set
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.checkpoint.ties import tied_duplicates
@@ -21,11 +24,12 @@ from fd_loader.formats import safetensors
 from fd_loader.formats.jsonfile import read_object, write_json
 from fd_loader.layouts import trtllm
 from fd_loader.layouts.trtllm_config import engine_config
-from fd_loader.planning.share import DRAFT_FOLDER, Share
+from fd_loader.planning.model_index import ModelIndex
+from fd_loader.planning.share import holds_weights, share_of
+from fd_loader.sharding.placement import Placement
 from fd_loader.sharding.purposes import cast
 from fd_loader.tensor.dtypes import float_dtype
 from fd_loader.tensor.lazy import LazyTensor
-from fd_loader.tensor.order import in_order
 
 _Outputs = dict[Path, dict[str, LazyTensor]]
 """Tensors by the file or folder that they go to, within the output."""
@@ -78,6 +82,7 @@ def _as_safetensors(checkpoint: Checkpoint, options: argparse.Namespace) -> tupl
     dropped: dict[str, str] = {}
     for place, model in models.items():
         for number, rank in enumerate(model.ranks):
+            _check_complete(model, number, checkpoint)
             dropped |= (duplicates := tied_duplicates(rank.tensors, model.config))
             folder = rank_folder((place, number)) if model.cut_ahead else place
             outputs[folder] = {name: cast(name, rank.tensors, dtype) for name in rank.tensors if name not in duplicates}
@@ -101,6 +106,16 @@ def _as_safetensors(checkpoint: Checkpoint, options: argparse.Namespace) -> tupl
                 write_shards(in_order(outputs[place]), stage / place, filler, advance, stamp=stamp)
         write_rank_set(ranks, stage, options.output, filler, advance, stamp)
     return outputs, dropped
+
+
+def _check_complete(model: Checkpoint, rank: int, main: Checkpoint) -> None:
+    """Its main model and its draft block, whichever it holds. A draft in `mtp/` may rely on the main config."""
+    model = model if model.config.values else replace(model, config=main.config)
+    inputs = rank_inputs(model, Placement(tp_size=len(model.ranks), tp_rank=rank))
+    index = ModelIndex(inputs.tensors, model.config)
+    for draft, submodel in ((False, index.main), (True, index.draft)):
+        if holds_weights(submodel):
+            share_of(replace(inputs, placement=replace(inputs.placement, draft=draft)))
 
 
 def _stamp(source: Path) -> str | None:
@@ -132,7 +147,7 @@ def _for_trtllm(checkpoint: Checkpoint, options: argparse.Namespace) -> _Outputs
     outputs: _Outputs = {}
     dtype = options.dtype
     for rank in range(tp * pp):
-        share = Share(checkpoint, trtllm.placement_of(rank, tp_size=tp, pp_size=pp, ep_size=ep))
+        share = share_of(rank_inputs(checkpoint, trtllm.placement_of(rank, tp_size=tp, pp_size=pp, ep_size=ep)))
         dtype = trtllm.engine_dtype(share, dtype)
         tensors = trtllm.tensors(share, dtype=dtype, embedding_axis=options.embedding_axis)
         outputs[Path(f"rank{rank}.safetensors")] = tensors

@@ -8,12 +8,13 @@ from collections import Counter
 from operator import attrgetter
 from typing import Any
 
+from fd_loader.checkpoint.rank_inputs import rank_inputs
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.cli.options import Commands, add_command, add_parallelism, checkpoint_of, placements_of
 from fd_loader.cli.output import number_ranges, print_json, print_table, size
 from fd_loader.errors import listing
-from fd_loader.planning.census import Census
 from fd_loader.planning.share import Share
+from fd_loader.planning.sizes import RankSize, rank_sizes
 
 
 def register(commands: Commands) -> None:
@@ -24,11 +25,15 @@ def run(options: argparse.Namespace) -> None:
     checkpoint = checkpoint_of(options)
     if len(checkpoint.ranks) > 1 and options.tensor_parallel_size == 1:
         options.tensor_parallel_size = len(checkpoint.ranks)
-    shares, share = {}, None
-    for rank, placement in placements_of(options).items():
-        shares[rank] = share = Census(checkpoint, placement, share)
-    report = _describe(checkpoint, next(iter(shares.values())))
-    report["ranks"] = [_describe_rank(rank, share) for rank, share in shares.items()]
+    placements = placements_of(options)
+    sizes: dict[int, RankSize] = {}
+    for stored in range(len(checkpoint.ranks)):  # each rank folder serves the ranks of one TP rank
+        served = {rank: each for rank, each in placements.items() if each.tp_rank % len(checkpoint.ranks) == stored}
+        if served:
+            inputs = rank_inputs(checkpoint, next(iter(served.values())))
+            sizes |= zip(served, rank_sizes(inputs, list(served.values())), strict=True)
+    report = _describe(checkpoint, next(iter(sizes.values())).share)
+    report["ranks"] = [_describe_rank(rank, sizes[rank]) for rank in placements]
     if options.json:
         print_json(report)
     else:
@@ -44,8 +49,8 @@ def _describe(checkpoint: Checkpoint, share: Share) -> dict[str, Any]:
     return {
         "path": str(checkpoint.folder),
         "model_type": checkpoint.config.text("model_type") or None,
-        "family": None if share.survey.no_rules else share.survey.family,
-        "no_rules": share.survey.no_rules or None,
+        "family": None if share.index.no_rules else share.index.family,
+        "no_rules": share.index.no_rules or None,
         "files": sum(len(rank.files) for rank in checkpoint.ranks),
         "tensors": len(checkpoint),
         "bytes": by_dtype.total(),
@@ -60,14 +65,16 @@ def _describe(checkpoint: Checkpoint, share: Share) -> dict[str, Any]:
     }
 
 
-def _describe_rank(rank: int, share: Census) -> dict[str, Any]:
-    placement = share.placement
+def _describe_rank(rank: int, held: RankSize) -> dict[str, Any]:
+    share, placement = held.share, held.share.placement
     return {
         "rank": rank,
         "tp_rank": placement.tp_rank,
         "ep_rank": placement.ep_rank,
         "experts": share.experts.slots(share.experts.layers[0]) if share.experts.counts else [],
-        **share.totals(),
+        "tensors": held.tensors,
+        "bytes": held.bytes,
+        "bytes_read": held.bytes_read,
     }
 
 

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from fd_loader.cache import CachedTensors, Request
+from fd_loader.checkpoint.rank_inputs import rank_inputs
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.cli.options import (
     Commands,
@@ -23,7 +24,7 @@ from fd_loader.cli.options import (
 )
 from fd_loader.cli.output import print_json, print_table, size
 from fd_loader.layouts import checkpoint as layout
-from fd_loader.planning.share import Share
+from fd_loader.planning.share import Share, share_of
 from fd_loader.runtime.loading import stream
 from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
@@ -68,7 +69,7 @@ def _plan(options: argparse.Namespace, checkpoint: Checkpoint, placement: Placem
     if options.quantization:
         request = request_of(options, checkpoint, placement)
         return request.identity.share, request
-    share = Share(checkpoint, placement)
+    share = share_of(rank_inputs(checkpoint, placement))
     return share, layout.tensors(share, dtype=options.dtype)
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fd_loader.checkpoint.companions import stage_companions
-from fd_loader.checkpoint.kv_scales import find_scales
+from fd_loader.checkpoint.kv_scale_file import find_scales
+from fd_loader.checkpoint.rank_inputs import DRAFT_FOLDER, rank_inputs
 from fd_loader.checkpoint.rank_writing import Place, rank_folder, write_rank_set
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.checkpoint.writing import staging
@@ -18,7 +19,7 @@ from fd_loader.cli.output import print_json, print_table, size
 from fd_loader.cli.signals import unwinding_on_signals
 from fd_loader.errors import LoaderError
 from fd_loader.layouts import checkpoint as layout
-from fd_loader.planning.share import DRAFT_FOLDER, Share
+from fd_loader.planning.share import Share, share_of
 from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
 
@@ -63,12 +64,14 @@ def _shares(checkpoint: Checkpoint, options: argparse.Namespace, rank: int) -> I
     placement = Placement(
         tp_size=options.tensor_parallel_size, tp_rank=rank, sequence_parallel=options.sequence_parallel
     )
-    yield (main := Share(checkpoint, placement, whole_experts=options.enable_expert_parallel))
+    yield (main := share_of(rank_inputs(checkpoint, placement), whole_experts=options.enable_expert_parallel))
     if main.has_draft:
-        yield Share(checkpoint, replace(placement, draft=True), whole_experts=options.enable_expert_parallel)
+        yield share_of(
+            rank_inputs(checkpoint, replace(placement, draft=True)), whole_experts=options.enable_expert_parallel
+        )
 
 
 def _tensors(share: Share) -> dict[str, LazyTensor]:
     """Without the scales of a file that is copied: FastDeploy reads the file."""
-    copied = share.file_scales if find_scales(share.checkpoint.folder) else {}
+    copied = share.inputs.file_scales if find_scales(share.checkpoint.folder) else {}
     return {name: tensor for name, tensor in layout.tensors(share).items() if name not in copied}

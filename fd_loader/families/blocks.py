@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fd_loader.checkpoint.config import Config
+from fd_loader.checkpoint.kv_scale_names import attention_parts, fastdeploy_module
 from fd_loader.sharding.modules import ANY, Kind, Module, Span
 from fd_loader.sharding.placement import Role
 from fd_loader.sharding.purposes import ROUTING_BIAS
@@ -124,12 +125,11 @@ def attention(config: Config, *, qkv_bias: bool = False, o_bias: bool = False, q
         **dict.fromkeys(["q_norm", "k_norm"], needed(norm(head_size), qk_norm)),
         "sinks": _per_head(q),
     }
-    scales = {"cachek_matmul": _per_head(k), "cachev_matmul": _per_head(v)}
+    # KV-cache scales hold nothing of the model's, and may be stored twice. They have checks of their own.
+    scales = {fastdeploy_module("k"): _per_head(k), fastdeploy_module("v"): _per_head(v)}
     for side, span in zip("qkv", (q, k, v), strict=True):
-        for name in (f"{side}_scale", f"{side}_zero_point"):
-            scales[name] = scales[f"attn.{name}"] = _per_head(span)
-    # Scales hold nothing of the model's, and may be stored twice. They have checks of their own.
-    return under("self_attn", modules, "attention") | {f"self_attn.{name}": each for name, each in scales.items()}
+        scales |= dict.fromkeys(attention_parts(side), _per_head(span))
+    return under("self_attn", modules, "attention") | scales
 
 
 def latent_attention(config: Config, *, indexer: bool = False) -> Modules:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from fd_loader.checkpoint.rank_inputs import rank_inputs
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
 from fd_loader.errors import LoaderError, listing
 from fd_loader.layouts import checkpoint, fastdeploy, trtllm
-from fd_loader.planning.share import Share
+from fd_loader.planning.share import share_of
 from fd_loader.quantize.recipe import Quantization, Recipe
 from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
@@ -57,6 +58,6 @@ def plan(
         recipe = Recipe.of(opened.config, quantization, arch, dtype=dtype, **options)
         return fastdeploy.tensors(fastdeploy.share_for(opened, placement, recipe), recipe)
     if layout == "trtllm":
-        return trtllm.tensors(Share(opened, placement), dtype=dtype, **options)
-    share = Share(opened, placement, pad_vocab=options.pop("pad_vocab", False))
+        return trtllm.tensors(share_of(rank_inputs(opened, placement)), dtype=dtype, **options)
+    share = share_of(rank_inputs(opened, placement), pad_vocab=options.pop("pad_vocab", False))
     return checkpoint.tensors(share, dtype=dtype, **options)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fd_loader.errors import LoaderError
 from fd_loader.planning.share import Share
-from fd_loader.sharding.modules import Kind
 from fd_loader.sharding.purposes import cast_all
 from fd_loader.sharding.weights import Weight, apply
-from fd_loader.tensor.blocks import block_type
 from fd_loader.tensor.dtypes import float_dtype
 from fd_loader.tensor.lazy import LazyTensor
 
@@ -18,19 +16,23 @@ _INPUT_FIRST = {"paddle": True, "torch": False}
 
 
 def tensors(
-    share: Share, *, dtype: object = None, orientation: str | None = None, unfuse: bool = False
+    share: Share,
+    weights: Sequence[Weight] | None = None,
+    *,
+    dtype: object = None,
+    orientation: str | None = None,
+    unfuse: bool = False,
 ) -> dict[str, LazyTensor]:
+    """The share's weights by name, or `weights` that were made from them."""
     if orientation is not None and orientation not in _INPUT_FIRST:
         raise LoaderError(f'orientation must be "paddle" ([in, out]) or "torch" ([out, in]), not {orientation!r}')
     wanted = None if dtype is None else float_dtype(dtype)
-    weights = share.weights
+    weights = share.weights if weights is None else weights
     if unfuse:
         weights = [part for weight in weights for part in _unfused(share, weight)]
-    planned = {}
-    for weight in weights:
-        parts = weight.parts if orientation is None else _oriented(share, weight, _INPUT_FIRST[orientation])
-        for part, tensor in parts.items():
-            planned[weight.tensor_name(part)] = tensor
+    if orientation is not None:
+        weights = [_oriented(share, weight, _INPUT_FIRST[orientation]) for weight in weights]
+    planned = {weight.tensor_name(part): tensor for weight in weights for part, tensor in weight.parts.items()}
     return planned if wanted is None else cast_all(planned, wanted)
 
 
@@ -42,22 +44,13 @@ def _unfused(share: Share, weight: Weight) -> Iterator[Weight]:
         return
     oriented = replace(module, input_first=share.cutter.input_first(weight), runs=1)
     for span, cut in zip(module.outputs, share.cutter.projections(weight), strict=True):
-        part = weight.changed(replace(oriented, outputs=(span,)), apply(cut, weight.parts))
-        part.name = f"{weight.name.rpartition('.')[0]}.{span.name}"
-        yield part
+        name = f"{weight.name.rpartition('.')[0]}.{span.name}"
+        yield weight._replace(name=name, module=replace(oriented, outputs=(span,)), parts=apply(cut, weight.parts))
 
 
-def _oriented(share: Share, weight: Weight, input_first: bool) -> dict[str, LazyTensor]:
-    module = weight.module
-    if module is None or weight.lacks_rule:
-        if weight.has_matrix:
-            question = "whether it is a linear layer's matrix"
-            raise share.survey.no_rule(weight, question, "load it without `orientation`")
-        return weight.parts
-    matrix = module.kind in (Kind.LINEAR, Kind.ROUTER, Kind.HEAD) and "weight" in weight.parts
-    if not matrix or share.cutter.input_first(weight) == input_first:
-        return weight.parts
-    if block := block_type(weight.parts["weight"].dtype):
-        raise LoaderError(f"{weight} is packed as {block.name} and cannot be transposed; plan `dequantize(checkpoint)`")
-    turned = {part for part, tensor in weight.parts.items() if tensor.ndim == 2 + module.stacked and "weight" in part}
-    return {part: tensor.transpose() if part in turned else tensor for part, tensor in weight.parts.items()}
+def _oriented(share: Share, weight: Weight, input_first: bool) -> Weight:
+    if not weight.lacks_rule:
+        return share.cutter.oriented(weight, input_first)
+    if weight.has_matrix:
+        raise share.index.no_rule(weight, "whether it is a linear layer's matrix", "load it without `orientation`")
+    return weight

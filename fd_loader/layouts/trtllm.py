@@ -63,8 +63,8 @@ def engine_dtype(share: Share, dtype: object = None) -> DType:
 
 def _check(share: Share) -> None:
     placement, folder = share.placement, share.checkpoint.folder
-    if share.survey.family != "deepseek_v2" or share.survey.no_rules:
-        reason = share.survey.no_rules or f"{folder} is {share.survey.family}"
+    if share.index.family != "deepseek_v2" or share.index.no_rules:
+        reason = share.index.no_rules or f"{folder} is {share.index.family}"
         raise LoaderError(f"the trtllm layout is for DeepSeek-V2 and V2-Lite, and {reason}")
     if len(share.checkpoint.ranks) > 1:
         raise LoaderError(f"{folder} is cut into ranks already; convert the checkpoint that it was cut from")
@@ -89,7 +89,7 @@ class _Source:
     def __init__(self, share: Share, dtype: DType) -> None:
         self.share = share
         self.dtype = dtype
-        self.root = share.survey.root or ""
+        self.root = share.index.root or ""
         self._left = checkpoint.tensors(share, orientation="torch", unfuse=True)
 
     def __contains__(self, name: str) -> bool:

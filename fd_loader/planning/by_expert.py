@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from fd_loader.planning.experts import is_stack
+from fd_loader.planning.expert_choice import is_stack, shared_out
 from fd_loader.planning.share import Share
-from fd_loader.sharding.purposes import is_activation_scale, is_routing_bias
-from fd_loader.sharding.weights import Weight
+from fd_loader.sharding.purposes import needed_by_all_ranks
 from fd_loader.tensor.lazy import LazyTensor
 
 Key = tuple[int, int]
@@ -31,27 +30,13 @@ def by_expert(share: Share, planned: Mapping[str, LazyTensor]) -> tuple[dict[str
     for weight in share.weights:
         if weight.layer is None or not (weight.expert is not None or is_stack(weight)):
             continue
-        for part in weight.parts:
-            name = weight.tensor_name(part)
-            if is_activation_scale(name) or is_routing_bias(name):  # needed before a token reaches any expert
-                continue
-            for number, block, tail, tensor in _members(share, weight, name, planned[name]):
-                expert = experts.setdefault((weight.layer, number), Expert(f"{block}.experts.{number}"))
-                expert.tensors[tail] = tensor
-                dense.pop(name, None)
+        own = weight.parts if weight.expert is not None else shared_out(weight)
+        names = {part: name for part in own if not needed_by_all_ranks(name := weight.tensor_name(part))}
+        weight = weight.changed(weight.module, {part: dense.pop(name) for part, name in names.items()})
+        for each in [weight] if weight.expert is not None else share.experts.unstacked(weight):
+            assert each.expert is not None
+            prefix = f"{each.name.partition('.experts.')[0]}.experts.{each.expert}"
+            for name, tensor in each.named().items():
+                expert = experts.setdefault((weight.layer or 0, each.expert), Expert(prefix))
+                expert.tensors[name.removeprefix(f"{prefix}.")] = tensor
     return dense, experts
-
-
-def _members(share: Share, weight: Weight, name: str, tensor: LazyTensor) -> Iterator[tuple[int, str, str, LazyTensor]]:
-    """For each expert in a tensor: its number, the name of its MoE block, the name within it, and its part."""
-    block, _, rest = name.partition(".experts.")
-    if weight.expert is not None:
-        yield weight.expert, block, rest.partition(".")[2], tensor
-        return
-    if not rest:  # Granite and Step3 stack experts directly in the block
-        block = weight.name.rpartition(".")[0]
-        rest = name.removeprefix(f"{block}.")
-    slots = share.experts.in_stack(weight)
-    if tensor.shape[:1] == (len(slots),):  # anything else is one scale for the whole stack
-        for slot, number in enumerate(slots):
-            yield number, block, rest, tensor.select(0, slot)

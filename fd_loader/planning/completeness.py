@@ -10,9 +10,8 @@ from pathlib import Path
 
 from fd_loader.errors import LoaderError, listing
 from fd_loader.families.blocks import TOGETHER
-from fd_loader.planning.experts import Experts
-from fd_loader.planning.kv_scales import is_scale
-from fd_loader.planning.survey import Section, Survey
+from fd_loader.planning.expert_choice import ExpertChoice
+from fd_loader.planning.model_index import ModelIndex, Submodel
 from fd_loader.sharding.modules import Module
 from fd_loader.sharding.packing import MATRICES
 from fd_loader.sharding.purposes import ROUTING_BIAS, is_positional, is_quantization_part
@@ -39,30 +38,27 @@ class _Layer:
 
 
 class Completeness:
-    """The checks of one section, the main model or the draft."""
+    """The checks of one submodel, the main model or the draft."""
 
-    def __init__(self, survey: Survey, section: Section, experts: Experts, folder: Path) -> None:
-        self._survey, self._folder = survey, folder
-        self._is_draft = section is survey.draft
+    def __init__(self, index: ModelIndex, submodel: Submodel, experts: ExpertChoice, folder: Path) -> None:
+        self._index, self._folder = index, folder
+        self._is_draft = submodel is index.draft
         self._with_experts = set(experts.layers)
         self._outside: list[Weight] = []
         self._layers: defaultdict[int, _Layer] = defaultdict(_Layer)
-        for weight in section.weights:
-            layer = weight.layer
-            if layer is None and weight.module and weight.module.layers == "draft":  # ERNIE's `mtp_emb_norm.<layer>`
-                layer = int(weight.name.rpartition(".")[2])
-            if not is_scale(weight):
-                (self._outside if layer is None else self._layers[layer].weights).append(weight)
-        for bank in section.banks:
-            for number in experts.samples(bank) if bank.layer is not None else ():
-                weights = list(survey.expert(bank, number, group := experts.group(number)))
-                self._layers[bank.layer or 0].experts.append((f"{bank.prefix}{number}.", group, weights))
+        for weight in submodel.weights:
+            if not weight.is_kv_scale:
+                (self._outside if weight.layer is None else self._layers[weight.layer].weights).append(weight)
+        for expert_set in submodel.expert_sets:
+            for number in experts.samples(expert_set) if expert_set.layer is not None else ():
+                weights = list(index.expert(expert_set, number, group := experts.group(number)))
+                self._layers[expert_set.layer or 0].experts.append((f"{expert_set.prefix}{number}.", group, weights))
 
     def check(self) -> None:
-        survey = self._survey
+        index = self._index
         if not self._is_draft:
             self._check_layer_count()
-        if survey.no_rules:
+        if index.no_rules:
             self._check_sets_of_experts()
             return
         if not self._is_draft:
@@ -79,14 +75,14 @@ class Completeness:
 
     def _check_layer_count(self) -> None:
         """An unknown family's layers are counted only if they lie beside an embedding, as a decoder's do."""
-        survey = self._survey
-        count = survey.config.layers
-        if not survey.no_rules:
+        index = self._index
+        count = index.config.layers
+        if not index.no_rules:
             count = count or max(self._layers, default=0) + 1
-        elif survey.root is None or not self._layers:
+        elif index.root is None or not self._layers:
             return
         else:  # LongCat's count is of its half layers, and `num_layers` of whole ones
-            count = min(count, survey.config.size("num_layers", 0) or count)
+            count = min(count, index.config.size("num_layers", 0) or count)
         if (absent := next((n for n in range(count) if n not in self._layers), None)) is not None:
             raise self._lacks(f"layer {absent} of {count}")
 
@@ -103,15 +99,15 @@ class Completeness:
         stored = {purpose for purpose, _ in held} | {weight.key for weight in self._outside}
         for name in ["embed_tokens", "norm", *stored & {"lm_head"}]:
             if (name, "weight") not in held:
-                raise self._lacks(f"{'' if name == 'lm_head' else self._survey.root or ''}{name}.weight")
+                raise self._lacks(f"{'' if name == 'lm_head' else self._index.root or ''}{name}.weight")
 
     def _check_towers(self) -> None:
         """The blocks of a vision tower are all alike."""
         towers: defaultdict[str, defaultdict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
         for weight in self._outside:
-            if self._survey.in_tower(weight) and (found := _TOWER_BLOCK.fullmatch(weight.name)):
+            if self._index.in_tower(weight) and (found := _TOWER_BLOCK.fullmatch(weight.name)):
                 towers[found[1]][int(found[2])].update(f"{found[3]}.{part}" for part in _parts(weight))
-        vision = self._survey.config.section("vision_config")
+        vision = self._index.config.section("vision_config")
         depth = vision.size("depth", 0) or vision.size("num_hidden_layers", 0)
         for prefix, blocks in towers.items():
             expected = set[str]().union(*blocks.values())
@@ -121,7 +117,7 @@ class Completeness:
 
     def _check_needs(self) -> None:
         """A layer needs what the family asks of its kind, and whatever else of that kind its peers have."""
-        modules = self._survey.model.layer.values() if self._survey.config.describes_model else ()
+        modules = self._index.model.layer.values() if self._index.config.describes_model else ()
         needs = {(held, part): module for module in modules for held in module.holds for part in module.needs}
         for layer in self._layers.values():
             needs |= {need: weight.module for weight in layer if weight.module for need in _held([weight])}
@@ -141,7 +137,7 @@ class Completeness:
 
     def _kinds(self, number: int, layer: _Layer) -> set[str]:
         kinds: set[str] = {weight.module.layers for weight in layer if weight.module and weight.module.holds}
-        if not self._is_draft and number in self._survey.model.sparse_layers:
+        if not self._is_draft and number in self._index.model.sparse_layers:
             kinds.add("sparse")
         if "sparse" not in kinds:
             kinds.add("dense")
@@ -162,7 +158,7 @@ class Completeness:
 
     def _scales_of_form(self, weight: Weight, stored: set[str]) -> set[str]:
         """What codes mean nothing without, in case no layer has it."""
-        part, settings = _values(weight) or "", self._survey.config.quantization
+        part, settings = _values(weight) or "", self._index.config.quantization
         if part == "qweight" and settings.text("quant_method") in ("gptq", "awq"):
             return {"scales", "qzeros"}
         coded = part in ("quant_weight", "blocks", "weight_packed") or weight.parts[part].dtype == FP8

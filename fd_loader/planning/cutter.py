@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -11,6 +11,7 @@ from fd_loader.errors import LoaderError
 from fd_loader.sharding.modules import InexactCutError, Kind, Module, UnknownOrderError
 from fd_loader.sharding.packing import MATRICES, Axes, Packing, ShapeError
 from fd_loader.sharding.weights import Cut, Weight, apply, translate
+from fd_loader.tensor.blocks import block_type
 from fd_loader.tensor.lazy import LazyTensor, pad
 
 _Signature = tuple[object, ...]
@@ -37,6 +38,8 @@ class Cutter:
         self.samples = distinct(weights)
         self._stored = stored
         self._local = cache(Module.local)
+        self._lying = cache(lambda module, input_first: replace(module, input_first=input_first))
+        self._axes: dict[_Signature, dict[str, Axes]] = {}
         self._orientations: dict[_Signature, bool] = {}
         self._cuts: dict[tuple[_Signature, int, int], Cut] = {}
 
@@ -55,7 +58,12 @@ class Cutter:
             parts["bias"] = pad(bias.narrow(0, 0, 0), 0, bias.shape[0])
         return weight.changed(self._local(module, size, rank), parts)
 
-    def check(self, weight: Weight) -> None:
+    def check_shapes(self) -> None:
+        for weight in self.samples:
+            self._check_shape(weight)
+        self._check_orientations()
+
+    def _check_shape(self, weight: Weight) -> None:
         """Refuse a shape that contradicts the config. Packed forms are many, and are looked into only to be cut."""
         module = weight.module
         if (
@@ -79,7 +87,7 @@ class Cutter:
                 else checked.changed(self._local(module, *self._stored), checked.parts)
             )
 
-    def check_orientations(self) -> None:
+    def _check_orientations(self) -> None:
         """No writer stores the matrices of one block both ways round, so one that differs has been reshaped."""
         seen: dict[tuple[object, ...], tuple[bool, Weight]] = {}
         for weight in self.samples:
@@ -111,6 +119,19 @@ class Cutter:
         joined = {part: (axis, [run for cut in cuts for run in cut[part][1]]) for part, (axis, _) in cuts[0].items()}
         return weight.changed(replace(weight.module, runs=1), apply(joined, weight.parts))
 
+    def oriented(self, weight: Weight, input_first: bool) -> Weight:
+        """A weight with its matrix, and the scales that lie like it, as `[in, out]` or as `[out, in]`."""
+        module, parts = weight.module, dict(weight.parts)
+        if not module or module.kind not in (Kind.LINEAR, Kind.ROUTER, Kind.HEAD) or "weight" not in parts:
+            return weight
+        if self.input_first(weight) != input_first:
+            if block := block_type(parts["weight"].dtype):
+                raise LoaderError(
+                    f"{weight} is packed as {block.name} and cannot be transposed; plan `dequantize(checkpoint)`"
+                )
+            parts |= {p: t.transpose() for p, t in parts.items() if t.ndim == 2 + module.stacked and "weight" in p}
+        return weight.changed(self._lying(module, input_first), parts)
+
     def input_first(self, weight: Weight) -> bool:
         """Whether the matrix is stored `[in, out]`. A square one follows the checkpoint's others."""
         key = signature(weight)
@@ -130,7 +151,9 @@ class Cutter:
         return self._packing.config.suggests_paddle
 
     def axes(self, weight: Weight) -> dict[str, Axes]:
-        return self._describe(weight, weight.parts, self.input_first(weight))
+        if (key := signature(weight)) not in self._axes:
+            self._axes[key] = self._describe(weight, weight.parts, self.input_first(weight))
+        return self._axes[key]
 
     def is_whole(self, weight: Weight) -> bool:
         """Whether a weight from a rank's folder has the shape of the uncut one."""
@@ -158,7 +181,7 @@ class Cutter:
         # A cut that any rank cannot make is refused on all of them.
         return [translate(module, axes, module.cut, module.ranges(size, each)) for each in range(size)][rank]
 
-    def _describe(self, weight: Weight, parts: dict[str, LazyTensor], input_first: bool) -> dict[str, Axes]:
+    def _describe(self, weight: Weight, parts: Mapping[str, LazyTensor], input_first: bool) -> dict[str, Axes]:
         assert weight.module
         try:
             return self._packing.describe(weight.module, parts, input_first)
@@ -195,7 +218,7 @@ class Cutter:
         return votes
 
 
-def _matrices(weight: Weight) -> dict[str, LazyTensor]:
+def _matrices(weight: Weight) -> Mapping[str, LazyTensor]:
     return {part: weight.parts[part] for part in MATRICES if part in weight.parts} or weight.parts
 
 

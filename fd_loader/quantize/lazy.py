@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class _Method(NamedTuple):
     """In this package. It is named, not imported, so that planning and cache hits never load Numba."""
     outputs: Callable[[int, int, DType], _Outputs]
     """The codes and the scales of an `[n, k]` matrix."""
-    scale_suffix: str = "_scale"
+    scales: str = "weight_scale"
     multiples: tuple[int, int] = (1, 1)
 
 
@@ -37,15 +37,23 @@ _METHODS = {
     "wint4": _Method("integer.wint4", lambda n, k, d: [((n // 2, k), INT8), ((n,), d)], multiples=(8, 64)),
     "wfp8afp8": _Method("fp8.per_channel", lambda n, k, d: [((n, k), FP8), ((n, 1), FLOAT32)]),
     "block_wise_fp8": _Method(
-        "fp8.block_wise", lambda n, k, d: [((n, k), FP8), ((_blocks(n), _blocks(k)), FLOAT32)], "_scale_inv"
+        "fp8.block_wise", lambda n, k, d: [((n, k), FP8), ((_blocks(n), _blocks(k)), FLOAT32)], "weight_scale_inv"
     ),
 }
 
 
 def quantized(name: str, matrix: LazyTensor, method: str) -> dict[str, LazyTensor]:
-    """The codes and scales of an `[out, in]` matrix, by what they add to the parameter's name."""
+    """The codes and scales of an `[out, in]` matrix, as the parts of a weight."""
     codes, scales = _tiled(name, matrix, method, _METHODS[method])
-    return {"": codes, _METHODS[method].scale_suffix: scales}
+    return {"weight": codes, _METHODS[method].scales: scales}
+
+
+def is_quantized_as(parts: Mapping[str, LazyTensor], method: str | None) -> bool:
+    """Whether an `[out, in]` weight has the parts that a method would give it. Integer codes hide their order."""
+    if method != "block_wise_fp8" or parts.keys() != {"weight", _METHODS[method].scales}:
+        return False
+    codes, scales = parts["weight"], parts[_METHODS[method].scales]
+    return (codes.dtype, scales.shape) == (FP8, tuple(map(_blocks, codes.shape)))
 
 
 def machete_group(matrix: LazyTensor) -> int | None:
@@ -61,7 +69,7 @@ def for_machete(name: str, matrix: LazyTensor, method: str, group: int) -> dict[
         "integer.machete", lambda n, k, d: [((n, k // per_word), INT32), ((n, k // group), d)], multiples=(128, group)
     )
     codes, scales = _tiled(name, matrix, f"Machete's {method} with groups of {group}", spec)
-    return {"": codes, "_scale": scales.transpose()}
+    return {"weight": codes, "weight_scale": scales.transpose()}
 
 
 def _tiled(name: str, matrix: LazyTensor, label: str, method: _Method) -> list[LazyTensor]:

@@ -64,6 +64,7 @@ class Recipe:
         """Read `quantization` as FastDeploy reads its `--quantization`: a method, or a config as a dict or JSON."""
         settings = _settings(config, quantization)
         method = settings.text("quantization") or settings.text("quant_method")
+        method = "block_wise_fp8" if method == "fp8" and settings.get("weight_block_size") else method
         mixed = method == "mix_quant" or any(map(settings.text, ("dense_quant_type", "moe_quant_type")))
         dense, experts = map(settings.text, ("dense_quant_type", "moe_quant_type")) if mixed else (method, method)
         experts = experts if config.experts else ""

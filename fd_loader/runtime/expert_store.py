@@ -12,12 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from fd_loader.checkpoint.order import in_order
+from fd_loader.checkpoint.rank_inputs import rank_inputs
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
 from fd_loader.errors import LoaderError
 from fd_loader.io.memory import Allocator
 from fd_loader.layouts import checkpoint as checkpoint_layout
 from fd_loader.planning.by_expert import Key, by_expert
-from fd_loader.planning.share import Share
+from fd_loader.planning.share import share_of
 from fd_loader.runtime import paddle_side
 from fd_loader.runtime.expert_cache import ExpertCache, ExpertStats, ExpertWeights
 from fd_loader.runtime.filling import fill
@@ -26,7 +28,6 @@ from fd_loader.runtime.targets import match
 from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import file_views
-from fd_loader.tensor.order import in_order
 from fd_loader.tensor.pipeline import THREADS, positive
 
 
@@ -49,7 +50,7 @@ class ExpertStore:
         device: Any = None,
         threads: int | None = None,
     ) -> None:
-        share = Share(as_checkpoint(source), placement)
+        share = share_of(rank_inputs(as_checkpoint(source), placement))
         self._dense, self._experts = by_expert(
             share, checkpoint_layout.tensors(share, dtype=dtype, orientation=orientation)
         )

@@ -7,12 +7,14 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from fd_loader.checkpoint.hashing import hash_bytes, hash_json, hash_json_file, hash_value
-from fd_loader.checkpoint.kv_scales import FILE_NAME, find_scales
+from fd_loader.checkpoint.kv_scale_file import find_scales
+from fd_loader.checkpoint.kv_scale_names import FILE_NAME
+from fd_loader.checkpoint.rank_inputs import DRAFT_FOLDER, rank_inputs
 from fd_loader.checkpoint.rank_sets import read_mark
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint, open_checkpoint
 from fd_loader.checkpoint.sampling import sample
 from fd_loader.errors import LoaderError, listing
-from fd_loader.planning.share import DRAFT_FOLDER, Share
+from fd_loader.planning.share import Share, share_of
 from fd_loader.runtime import paddle_side
 from fd_loader.sharding.placement import Placement, launched
 
@@ -37,7 +39,7 @@ def agree(source: PathLike | Checkpoint, placement: Placement = Placement()) -> 
 
     def prepare() -> tuple[Checkpoint, Claim]:
         checkpoint = as_checkpoint(source)
-        share = Share(checkpoint, placement)
+        share = share_of(rank_inputs(checkpoint, placement))
         _ = share.weights
         return checkpoint, claim(checkpoint, [share])
 

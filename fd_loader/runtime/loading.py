@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+from fd_loader.checkpoint.order import in_order
 from fd_loader.errors import LoaderError
 from fd_loader.io.memory import Array
 from fd_loader.io.progress import Progress, reporting
@@ -16,7 +17,6 @@ from fd_loader.runtime.targets import match
 from fd_loader.tensor.blocks import as_bytes, block_type
 from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor
-from fd_loader.tensor.order import in_order
 from fd_loader.tensor.pipeline import Pipeline
 
 Named = Sequence[tuple[str, LazyTensor]]

@@ -13,14 +13,14 @@ from fd_loader.checkpoint.quantization import with_quantization
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, open_checkpoint
 from fd_loader.errors import LoaderError, listing
 from fd_loader.planning.cutter import Cutter
-from fd_loader.planning.survey import Survey
+from fd_loader.planning.model_index import ModelIndex
 from fd_loader.runtime import paddle_side
 from fd_loader.sharding.modules import InexactCutError, Kind, Module, Side, Span
 from fd_loader.sharding.packing import MATRICES, Packing
 from fd_loader.sharding.placement import Placement
 from fd_loader.sharding.purposes import cast, cast_all
-from fd_loader.sharding.weights import Weight, fuse
-from fd_loader.tensor.dtypes import float_dtype
+from fd_loader.sharding.weights import INPUT_PARTS, Weight, fuse
+from fd_loader.tensor.dtypes import INT8, float_dtype
 from fd_loader.tensor.lazy import LazyTensor, as_lazy
 
 Parts = dict[str, LazyTensor]
@@ -53,8 +53,8 @@ class Weights:
         self.placement = placement
         self._dtype = None if dtype is None else float_dtype(dtype)
         self._input_first = input_first
-        self._survey = Survey(self._tensors, self.config)
-        self._cutter = Cutter(Packing(self.config), self._survey.main.weights)
+        self._index = ModelIndex(self._tensors, self.config)
+        self._cutter = Cutter(Packing(self.config), self._index.main.weights)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -97,15 +97,16 @@ class Weights:
 
     def _weight(self, prefix: str, side: Side | None, sizes: Sequence[int] = ()) -> Weight:
         """A layer as its family describes it, heads and all, if that cuts it on `side`; else as its shapes do."""
-        weight = self._survey.weights.get(prefix)
+        weight = self._index.weights.get(prefix)
         if weight is None:
-            raise _absent("layer", prefix, self._survey.weights)
+            raise _absent("layer", prefix, self._index.weights)
         matrix = next((part for part in MATRICES if part in weight.parts), None)
         if matrix is None:
             raise LoaderError(f"{prefix} is no linear layer: it has {listing(weight.parts)}; use `tensor` or `shard`")
         module = weight.module
         if module is None or weight.lacks_rule:
-            module = Module(Kind.LINEAR, routed=weight.expert is not None, input_first=self._input_first)
+            inputs = Span(_unpacked_inputs(weight.parts[matrix]) if matrix == "quant_weight" else 0)
+            module = Module(Kind.LINEAR, inputs=inputs, routed=weight.expert is not None, input_first=self._input_first)
         weight = weight.changed(module, weight.parts)
         if side and module.cut == side and not sizes:
             return weight
@@ -136,7 +137,19 @@ class Weights:
             )
             for weight in weights
         ]
-        return fuse(typed, self._cutter.axes).parts
+        parts = fuse(typed, self._cutter.axes).parts
+        # What the layers must share is small, and is read now so that a difference is refused now.
+        return {
+            part: as_lazy(t.numpy()) if len(weights) > 1 and part in INPUT_PARTS else t for part, t in parts.items()
+        }
+
+
+def _unpacked_inputs(codes: LazyTensor) -> int:
+    """The rows of a W4A8 matrix with one code to a byte, and otherwise 0. Only its values tell one from two."""
+    if codes.dtype != INT8 or codes.ndim != 2 or not codes.nbytes:
+        return 0
+    row = codes.select(0, 0).numpy()
+    return codes.shape[0] if row.any() and row.min() >= -8 and row.max() < 8 else 0
 
 
 def _lazy(value: Any) -> LazyTensor:

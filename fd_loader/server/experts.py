@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from fd_loader.errors import LoaderError
-from fd_loader.planning.experts import is_stack
 from fd_loader.planning.share import Share
-from fd_loader.sharding.experts import require_equal_shares
+from fd_loader.sharding.experts import experts_in, require_equal_shares
 from fd_loader.sharding.placement import Placement
-from fd_loader.sharding.purposes import is_activation_scale
 from fd_loader.sharding.weights import Weight
-from fd_loader.tensor.lazy import LazyTensor
-
-_EXPERT = re.compile(r"(.*\.experts\.)([0-9]+)(\..*)", re.DOTALL)
-_LAYER = re.compile(r"(?:layers|mtp_block)\.([0-9]+)\.")
 
 
 def is_moe(layer: Any) -> bool:
@@ -64,8 +57,8 @@ def absent_experts(model: Any) -> dict[int | str, set[int]]:
     """For each MoE layer, the experts for which this rank has no slot."""
     absent: dict[int | str, set[int]] = {}
     for name, layer in moe_layers(model).items():
-        experts = _table(layer) or range(layer.num_experts)
-        absent[name] = set(experts) - {experts[slot % len(experts)] for slot in live_range(layer)}
+        held = experts_in(live_range(layer), [layer.num_experts], _table(layer))
+        absent[name] = set(_table(layer) or range(layer.num_experts)).difference(held)
     return absent
 
 
@@ -77,44 +70,17 @@ def _table(layer: Any) -> tuple[int, ...]:
     return tuple(manager.get_ep_rank_to_expert_id_list_by_layer(layer.layer_idx)[0].tolist())
 
 
-def unstacked(weight: Weight, share: Share) -> Iterator[Weight]:
-    """A stack's experts under names of their own, which is the only way that FastDeploy's models take them."""
-    if not weight.module or not is_stack(weight):
-        yield weight
-        return
-    block, _, projection = weight.name.rpartition(".")
-    module, slots = replace(weight.module, stacked=False), share.experts.slots(weight.layer)
-    for slot, expert in enumerate(slots):
-        parts = {part: t.select(0, slot) if t.shape[:1] == (len(slots),) else t for part, t in weight.parts.items()}
-        yield Weight(f"{block}.{expert}.{projection}", weight.key, module, parts, {}, weight.layer, expert)
-
-
-def keep_experts(tensors: Mapping[str, LazyTensor], owned: Collection[int]) -> dict[str, LazyTensor]:
-    """Leave out the other experts' tensors, going by names alone. Their activation scales stay."""
-    return {
-        name: tensor
-        for name, tensor in tensors.items()
-        if not (found := _EXPERT.fullmatch(name)) or int(found[2]) in owned or is_activation_scale(name)
-    }
-
-
 def is_rearranged(placement: Placement) -> bool:
     return bool(placement.redundant_experts) or placement.expert_map is not None
 
 
-def by_slot(tensors: Mapping[str, LazyTensor], share: Share) -> dict[str, LazyTensor]:
+def by_slot(weights: Iterable[Weight], share: Share) -> Iterator[Weight]:
     """Number each expert by its slots. The v1 loader knows no table, and puts expert j into slot j."""
-    placement = share.placement
-    if not is_rearranged(placement):
-        return dict(tensors)
-    renamed = {}
-    for name, tensor in tensors.items():
-        expert, layer = _EXPERT.fullmatch(name), _LAYER.search(name)
-        if not expert or not layer:
-            renamed[name] = tensor
+    for weight in weights:
+        if weight.expert is None or weight.layer is None or not is_rearranged(share.placement):
+            yield weight
             continue
-        slots = share.experts.slots(int(layer[1]))
-        for slot, held in enumerate(slots, placement.ep_rank * len(slots)):
-            if held == int(expert[2]):
-                renamed[f"{expert[1]}{slot}{expert[3]}"] = tensor
-    return renamed
+        slots = share.experts.slots(weight.layer)
+        for slot, held in enumerate(slots, share.placement.ep_rank * len(slots)):
+            if held == weight.expert:
+                yield weight._replace(name=weight.name.replace(f".experts.{held}", f".experts.{slot}", 1))

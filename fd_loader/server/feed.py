@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from fd_loader.checkpoint.rank_inputs import rank_inputs
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError
 from fd_loader.layouts import checkpoint as layout
-from fd_loader.layouts.fastdeploy import tied_head
-from fd_loader.planning.experts import is_stack
-from fd_loader.planning.share import Share
-from fd_loader.server.experts import by_slot, is_rearranged, keep_experts, live_range, moe_layers, unstacked
-from fd_loader.server.kv_scales import as_parameters, own_heads_first, stored_with_scales, with_live_kv_cache
+from fd_loader.planning.expert_choice import is_stack, with_experts
+from fd_loader.planning.kv_scale_checks import check_scales
+from fd_loader.planning.model_index import ModelIndex
+from fd_loader.planning.share import Share, share_of
+from fd_loader.server.experts import by_slot, is_rearranged, live_range, moe_layers
+from fd_loader.server.kv_scales import as_parameters, own_heads_first, with_live_kv_cache
 from fd_loader.server.settings import is_prequantized, on_cuda
 from fd_loader.sharding.modules import InexactCutError
 from fd_loader.sharding.placement import Placement
@@ -45,7 +47,7 @@ def _planned(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Plac
     proven, in_folders = type(model).__name__ in PROVEN, len(checkpoint.ranks) > 1
     if not (proven or in_folders or is_rearranged(placement)):
         return None
-    share = Share(checkpoint, placement, pad_vocab=True, qkv_end_to_end=True)
+    share = share_of(rank_inputs(checkpoint, placement), pad_vocab=True, qkv_end_to_end=True)
     ruled = not any(weight.lacks_rule and weight.has_matrix for weight in share.selected)
     # FastDeploy guesses the orientation from the config. Where the shapes show otherwise, they are turned to suit it.
     orientation = fd_config.model_config.model_format if proven and ruled and not is_prequantized(fd_config) else None
@@ -60,16 +62,26 @@ def _planned(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Plac
         and can_cut(share)
     )
     if not pre_sharded and not in_folders:
-        share = Share(checkpoint, replace(placement, tp_size=1, tp_rank=0), qkv_end_to_end=True)
-    copies_embedding = getattr(model, "tie_word_embeddings", False)
-    if proven and share.tied and not placement.draft and not copies_embedding:
-        share.weights.append(replace(tied_head(share), name="lm_head", key="lm_head"))
+        share = share_of(rank_inputs(checkpoint, replace(placement, tp_size=1, tp_rank=0)), qkv_end_to_end=True)
+    weights = list(share.weights)
+    if proven and share.tied and not placement.draft and not getattr(model, "tie_word_embeddings", False):
+        weights.append(share.tied_head())
     if not pre_sharded and in_folders:
-        share.weights = [_repeated(weight, share) for weight in share.weights]
-    if stacked := proven and ruled and any(map(is_stack, share.weights)):
-        share.weights = [expert for weight in share.weights for expert in unstacked(weight, share)]
-    tensors = layout.tensors(share, orientation=orientation, unfuse=pre_sharded or stacked)
-    return Feed(by_slot(tensors, share), pre_sharded)
+        weights = [_repeated(weight, share) for weight in weights]
+    if stacked := proven and ruled and any(map(is_stack, weights)):
+        weights = [expert for weight in weights for expert in _apart(weight, share)]
+    tensors = layout.tensors(
+        share, list(by_slot(weights, share)), orientation=orientation, unfuse=pre_sharded or stacked
+    )
+    return Feed(tensors, pre_sharded)
+
+
+def _apart(weight: Weight, share: Share) -> Iterable[Weight]:
+    """A stack's experts under names of their own, which is the only way that FastDeploy's models take them."""
+    if not is_stack(weight):
+        return [weight]
+    weight = share.cutter.oriented(weight, share.cutter.input_first(weight))  # a square one would lose its orientation
+    return share.experts.unstacked(weight._replace(suffixes={}))
 
 
 def can_cut(share: Share) -> bool:
@@ -84,7 +96,7 @@ def can_cut(share: Share) -> bool:
 
 def _repeated(local: Weight, share: Share) -> Weight:
     """A rank folder's piece, repeated up to the whole shape, for a layer that insists on cutting it itself."""
-    rules = share.survey.model.top if local.layer is None else share.survey.model.layer
+    rules = share.index.model.top if local.layer is None else share.index.model.layer
     whole, module = rules.get(local.key), local.module
     if not whole or not module or not whole.cut or module is whole:
         return local
@@ -96,7 +108,9 @@ def _repeated(local: Weight, share: Share) -> Weight:
 
 
 def _whole(model: Any, checkpoint: Checkpoint, placement: Placement) -> Feed:
-    tensors = stored_with_scales(checkpoint, placement)
+    inputs = rank_inputs(checkpoint, placement)
+    index = ModelIndex(tensors := inputs.tensors, checkpoint.config)
+    check_scales(inputs, index, index.draft if placement.draft else index.main)
     if placement.ep_size > 1 and (layers := moe_layers(model).values()):
-        return Feed(keep_experts(tensors, {number for layer in layers for number in live_range(layer)}))
+        return Feed(with_experts(tensors, {number for layer in layers for number in live_range(layer)}))
     return Feed(tensors)

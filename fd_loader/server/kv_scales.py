@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from fd_loader.checkpoint.kv_scale_names import FASTDEPLOY_NAME
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError
 from fd_loader.io.memory import Array
-from fd_loader.planning.kv_scales import scales_from_file
 from fd_loader.runtime.paddle_tensors import redeclare
 from fd_loader.server.settings import on_cuda, setting
 from fd_loader.sharding.modules import Span
@@ -21,21 +20,11 @@ from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor, compute
 
-_NAME = re.compile(
-    r"(?:.*\.)?((?:layers|mtp_block)\.[0-9]+\.self_attn)\.cache([kv])_matmul\.activation_(scale|zero_point)"
-)
-
 
 def with_live_kv_cache(checkpoint: Checkpoint, fd_config: Any) -> Checkpoint:
     """A server's flags can ask for a type of KV cache of which `config.json` knows nothing."""
     kind = setting(fd_config, "quant_config.kv_cache_quant_type")
     return checkpoint.with_kv_cache(kind) if kind else checkpoint
-
-
-def stored_with_scales(checkpoint: Checkpoint, placement: Placement) -> dict[str, LazyTensor]:
-    """All that the rank starts from, uncut."""
-    rank = checkpoint.rank(placement.tp_size, placement.tp_rank)
-    return {**rank.tensors, **scales_from_file(checkpoint.config, rank.folder, checkpoint.folder)}
 
 
 def own_heads_first(tensors: Mapping[str, LazyTensor], fd_config: Any, placement: Placement) -> dict[str, LazyTensor]:
@@ -51,7 +40,7 @@ def own_heads_first(tensors: Mapping[str, LazyTensor], fd_config: Any, placement
     own = Span(heads, surplus="repeat", noun="KV heads").share(placement.tp_size, placement.tp_rank)
     widths = (1,) if "float8" in kind else (1, head_size)
     scales = {}
-    for name in filter(_NAME.fullmatch, tensors):
+    for name in filter(FASTDEPLOY_NAME.fullmatch, tensors):
         places = np.arange(count := math.prod(tensors[name].shape))
         if count in (heads * width for width in widths):
             places = places.reshape(heads, -1)[own.start : own.stop].reshape(-1)
@@ -82,7 +71,7 @@ def as_parameters(tensors: Mapping[str, LazyTensor], model: Any) -> dict[str, La
     parameters = scale_parameters(model)
 
     def renamed(name: str) -> str:
-        if not parameters or not (found := _NAME.fullmatch(name)):
+        if not parameters or not (found := FASTDEPLOY_NAME.fullmatch(name)):
             return name
         ending = f".{found[1]}.attn.cache_{found[2]}_{'scale' if found[3] == 'scale' else 'zp'}"
         return next((parameter for parameter in parameters if parameter.endswith(ending)), name)

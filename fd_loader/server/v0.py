@@ -12,24 +12,26 @@ from typing import Any
 import numpy as np
 import paddle
 
+from fd_loader.checkpoint.order import in_order
+from fd_loader.checkpoint.rank_inputs import rank_inputs
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError
 from fd_loader.io.memory import MiB
 from fd_loader.io.progress import Advance
 from fd_loader.layouts import checkpoint as layout
-from fd_loader.planning.share import Share
+from fd_loader.planning.expert_choice import with_experts
+from fd_loader.planning.share import share_of
 from fd_loader.runtime.loading import load
 from fd_loader.runtime.paddle_tensors import from_numpy
 from fd_loader.server import mappings
 from fd_loader.server.audit import REFUSALS
-from fd_loader.server.experts import keep_experts
 from fd_loader.server.feed import can_cut
-from fd_loader.server.kv_scales import own_heads_first, stored_with_scales, with_live_kv_cache
+from fd_loader.server.kv_scales import own_heads_first, with_live_kv_cache
 from fd_loader.server.mappings import Action
 from fd_loader.server.settings import setting
+from fd_loader.sharding.experts import experts_in
 from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
-from fd_loader.tensor.order import in_order
 
 Planned = tuple[dict[str, LazyTensor], dict[str, Action]]
 """Tensors, and the actions that must still run on some of them."""
@@ -41,9 +43,9 @@ _OUTPUT_PROJECTION = re.compile(r".*\.([0-9]+)\.self_attn\.o_proj\.\w+")
 def planned(checkpoint: Checkpoint, placement: Placement, model_class: Callable[[], Any], fd_config: Any) -> Planned:
     """By the family's rules where they cover the checkpoint, and else by the model class's own mappings."""
     checkpoint = with_live_kv_cache(checkpoint, fd_config)
-    share = Share(checkpoint, placement, qkv_end_to_end=True)
-    if share.survey.no_rules or not can_cut(share):
-        whole = stored_with_scales(checkpoint, placement)
+    share = share_of(rank_inputs(checkpoint, placement), qkv_end_to_end=True)
+    if share.index.no_rules or not can_cut(share):
+        whole = share.inputs.tensors
         tensors, actions = by_mappings(whole, model_class(), fd_config, cut=len(checkpoint.ranks) == 1)
     else:
         tensors, actions = layout.tensors(share), {}
@@ -61,7 +63,7 @@ def by_mappings(tensors: Mapping[str, LazyTensor], model_class: Any, fd_config: 
         tensors = {
             n: t for n, t in tensors.items() if ".experts." not in n or (".mtp_block." in n) == (draft and nested)
         }
-        tensors = keep_experts(tensors, _owned(fd_config))
+        tensors = with_experts(tensors, _owned(fd_config))
     if parallel.tensor_parallel_size == 1 or not cut:
         return dict(tensors), {}
 
@@ -80,11 +82,11 @@ def by_mappings(tensors: Mapping[str, LazyTensor], model_class: Any, fd_config: 
 
 
 def _owned(fd_config: Any) -> set[int]:
-    """The same slots in each group of experts, text and then vision. Slots past a group's end wrap round within it."""
+    """The same slots in each group of experts, text and then vision."""
     parallel, counts = fd_config.parallel_config, setting(fd_config, "model_config.moe_num_experts")
     slots = range(parallel.num_experts_start_offset, parallel.num_experts_start_offset + parallel.num_experts_per_rank)
     counts = counts if isinstance(counts, list) else [counts or slots.stop]
-    return {sum(counts[:group]) + slot % count for group, count in enumerate(counts) for slot in slots}
+    return {expert for group in range(len(counts)) for expert in experts_in(slots, counts[: group + 1])}
 
 
 class OnDemand(MutableMapping[str, Any]):

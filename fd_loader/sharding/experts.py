@@ -12,17 +12,22 @@ from fd_loader.sharding.placement import Placement, divide
 def local_experts(placement: Placement, counts: Sequence[int], slot_map: Sequence[int] | None) -> list[int]:
     """The expert in each of the rank's slots. Each group is shared out alone, and numbered after the last."""
     held: list[int] = []
-    first = 0
-    for count in counts:
-        slots = _slots(count, placement.redundant_experts, slot_map)
-        if len(slots) < placement.ep_size:
+    for group, count in enumerate(counts):
+        if slot_map is not None:
+            _check_map(count, placement.redundant_experts, slot_map)
+        if (slots := count + placement.redundant_experts) < placement.ep_size:
             raise LoaderError(
-                f"{len(slots)} expert slots cannot be shared among {placement.ep_size} ranks; "
-                f"use an EP size of at most {len(slots)}, or {placement.ep_size - count} redundant experts"
+                f"{slots} expert slots cannot be shared among {placement.ep_size} ranks; "
+                f"use an EP size of at most {slots}, or {placement.ep_size - count} redundant experts"
             )
-        held += [first + slots[slot] for slot in divide(len(slots), placement.ep_size, placement.ep_rank)]
-        first += count
+        held += experts_in(divide(slots, placement.ep_size, placement.ep_rank), counts[: group + 1], slot_map)
     return held
+
+
+def experts_in(slots: Iterable[int], counts: Sequence[int], slot_map: Sequence[int] | None = None) -> list[int]:
+    """The experts that some slots of the last of these groups hold. Without a map, slots go round its experts."""
+    table, first = slot_map or range(counts[-1]), sum(counts[:-1])
+    return [first + table[slot % len(table)] for slot in slots]
 
 
 def layer_map(placement: Placement, layer: int, moe_layers: Sequence[int], layers: int) -> Sequence[int] | None:
@@ -62,9 +67,7 @@ def runs(indices: Iterable[int]) -> list[range]:
     return merged
 
 
-def _slots(count: int, redundant: int, slot_map: Sequence[int] | None) -> Sequence[int]:
-    if slot_map is None:
-        return [slot % count for slot in range(count + redundant)]
+def _check_map(count: int, redundant: int, slot_map: Sequence[int]) -> None:
     if unknown := sorted(set(slot_map).difference(range(count))):
         raise LoaderError(f"expert_map names expert {listing(unknown)}, and the model has experts 0 to {count - 1}")
     if absent := sorted(set(range(count)).difference(slot_map)):
@@ -74,4 +77,3 @@ def _slots(count: int, redundant: int, slot_map: Sequence[int] | None) -> Sequen
             f"expert_map has {len(slot_map)} slots, not {count} + {redundant} redundant; "
             f"set redundant_experts to {len(slot_map) - count}"
         )
-    return slot_map

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fd_loader.checkpoint import kv_scale_names
 from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.quantization import group_settings
 from fd_loader.errors import LoaderError
@@ -14,7 +15,6 @@ from fd_loader.sharding.modules import InexactCutError, Kind, Module, Side
 from fd_loader.sharding.purposes import ROUTING_BIAS
 from fd_loader.tensor.blocks import block_type
 from fd_loader.tensor.dtypes import BYTE, FLOATS, FP8
-from fd_loader.tensor.eager import read
 from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.sources import Shape
 
@@ -104,7 +104,7 @@ class Packing:
             return (into, out) if input_first else (out, into)
 
         tensor = parts[part]
-        if module.kind is Kind.PER_HEAD or (part in ("k_scale", "v_scale") and len(module.outputs) == 1):
+        if module.kind is Kind.PER_HEAD or (part in kv_scale_names.PARTS and len(module.outputs) == 1):
             head = Axis("out", module.outputs[0].unit, 1, "head")
             yield from [(head,), (OUT,), (head, FREE), (head, SINGLE, SINGLE), (SINGLE,), ()]
         elif block := block_type(tensor.dtype):
@@ -158,7 +158,7 @@ class Packing:
         if tensor.dtype == BYTE:
             return Axis("in", 64, 16, "group of 2-bit codes"), OUT
         if self.config.stored_method(module.routed) in ("w4a8", "w4afp8"):
-            if _fits((IN, OUT), module, tensor.shape[-2:]) and (module.size("in") or _holds_single_codes(tensor)):
+            if module.size("in") and _fits((IN, OUT), module, tensor.shape[-2:]):  # one code to a byte
                 return IN, OUT
             if not self.config.quantization.flag("is_permuted", default=True):
                 return Axis("in", 2, 1, "pair of 4-bit codes"), OUT
@@ -171,11 +171,3 @@ class Packing:
 
 def _fits(form: Axes, module: Module, shape: Shape) -> bool:
     return len(form) == len(shape) and all(axis.fits(module, length) for axis, length in zip(form, shape, strict=True))
-
-
-def _holds_single_codes(tensor: LazyTensor) -> bool:
-    """Without the model's sizes, only the values of a row tell one 4-bit code to a byte from two."""
-    if tensor.ndim != 2 or not tensor.nbytes:
-        return False
-    (row,) = read([tensor.select(0, 0)])
-    return bool(row.any() and row.min() >= -8 and row.max() < 8)

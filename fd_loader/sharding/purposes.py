@@ -39,8 +39,9 @@ def is_quantization_part(name: str) -> bool:
     return is_activation_scale(name) or bool(_QUANTIZATION.search(f".{name}"))
 
 
-def is_routing_bias(name: str) -> bool:
-    return name.endswith("bias") and bool(_DELICATE.search(name))
+def needed_by_all_ranks(name: str) -> bool:
+    """Activation scales and routing biases are used before a token reaches the rank that has its expert."""
+    return is_activation_scale(name) or (name.endswith("bias") and bool(_DELICATE.search(name)))
 
 
 def is_positional(name: str) -> bool:
@@ -66,6 +67,14 @@ def cast(name: str, tensors: Mapping[str, LazyTensor], dtype: DType | None) -> L
 
 def cast_all(tensors: Mapping[str, LazyTensor], dtype: DType | None) -> dict[str, LazyTensor]:
     return dict(tensors) if dtype is None else {name: cast(name, tensors, dtype) for name in tensors}
+
+
+def cast_parts(parts: Mapping[str, LazyTensor], dtype: DType | None) -> dict[str, LazyTensor]:
+    """One module's tensors, with its plain weight and its bias in the type that an engine computes in."""
+    plain = (
+        part for part in ("weight", "bias") if dtype is not None and part in parts and not holds_codes(part, parts)
+    )
+    return {**parts, **{part: parts[part].astype(dtype) for part in plain}}
 
 
 def _describes_codes(name: str, tensors: Mapping[str, LazyTensor]) -> bool:

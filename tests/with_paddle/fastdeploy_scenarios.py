@@ -628,7 +628,7 @@ def test_a_tensor_that_its_layer_refuses_is_named(recorded, tmp_path, any_class)
 
 @pytest.mark.parametrize("lost", ["self_attn.o_proj", "mlp.experts.5.down_proj"])
 def test_v0_names_what_is_missing(recorded, tmp_path, monkeypatch, lost):
-    monkeypatch.setattr("fd_loader.planning.survey.family_of", lambda config: None)
+    monkeypatch.setattr("fd_loader.planning.model_index.family_of", lambda config: None)
     folder = changed(recorded, tmp_path, "ernie4_5_moe_paddle", without=[f"ernie.layers.1.{lost}.weight"])
     with pytest.raises(LoaderError, match=lost):
         loaded(folder, load_choices="default")

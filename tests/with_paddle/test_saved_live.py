@@ -103,7 +103,7 @@ def test_another_packing_in_the_same_shape_is_a_miss(host, monkeypatch, recorded
 
 @pytest.mark.parametrize("method", ["wint8", "wint4"])
 def test_the_recorded_packing_is_that_of_our_quantizer(method):
-    codes = quantized("probe", from_array(engine.probe(method).T.copy()), method)[""]
+    codes = quantized("probe", from_array(engine.probe(method).T.copy()), method)["weight"]
     assert hash_bytes(codes.numpy()) == engine.OUR_PACKING[method]
     assert engine.as_packed_here(Recipe(method)) == Recipe(method)
 

@@ -9,7 +9,8 @@ import fd_loader as fd
 from benchmarks import models
 from benchmarks.harness import OURS, Result, Workspace, evict, race, warm
 from fd_loader.cache.identity import Identity
-from fd_loader.planning.share import Share
+from fd_loader.checkpoint.rank_inputs import rank_inputs
+from fd_loader.planning.share import share_of
 from fd_loader.quantize.recipe import Recipe
 from fd_loader.runtime.launch import fingerprint
 
@@ -35,7 +36,7 @@ def results(workspace: Workspace) -> Iterator[Result]:
     size = sum(tensor.nbytes for tensor in planned.values())
     for label, (folder, real_size) in subjects.items():
         checkpoint = fd.open_checkpoint(folder)
-        share = Share(checkpoint, RANK)
+        share = share_of(rank_inputs(checkpoint, RANK))
         jobs = {
             "Agreement": partial(fingerprint, checkpoint),
             "A cache hit's sample": lambda share=share: Identity(share, Recipe()).looks([]),

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from fd_loader.checkpoint.rank_inputs import rank_inputs
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.families import family_of
-from fd_loader.layouts import plan
-from fd_loader.planning.kv_scales import scales_from_file
+from fd_loader.layouts import checkpoint as layout
+from fd_loader.planning.share import share_of
 from fd_loader.server import v0
 from fd_loader.server.settings import placement_of, setting
 
@@ -28,5 +29,6 @@ def planned(checkpoint: Checkpoint, model_class: Any, fd_config: Any) -> v0.Plan
     failed_to_cut = not cut and parallel.tensor_parallel_size > len(checkpoint.ranks)
     if not family_of(checkpoint.config) or not (cannot_choose or failed_to_cut):
         return tensors, actions
-    scales = scales_from_file(checkpoint.config, checkpoint.folder)  # `load_kv_cache_scale` adds those
-    return {name: t for name, t in plan(checkpoint, placement_of(fd_config)).items() if name not in scales}, {}
+    share = share_of(rank_inputs(checkpoint, placement_of(fd_config)))
+    added_later = share.inputs.file_scales  # by `load_kv_cache_scale`
+    return {name: tensor for name, tensor in layout.tensors(share).items() if name not in added_later}, {}

@@ -1,25 +1,23 @@
-"""Sorting a checkpoint's names into weights, layers and banks of experts."""
+"""Sorting a checkpoint's names into weights, layers and experts."""
 
 from __future__ import annotations
 
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import accumulate
 
 from fd_loader.checkpoint.config import MOST_COUNT, Config, MissingKeyError
+from fd_loader.checkpoint.kv_scale_names import FASTDEPLOY_MODULES
 from fd_loader.errors import LoaderError
 from fd_loader.families import FAMILIES, STACKS, family_of, qkv_runs
 from fd_loader.families.blocks import Model, Modules
 from fd_loader.sharding.modules import Kind, Module
 from fd_loader.sharding.weights import Weight
 from fd_loader.tensor.lazy import LazyTensor
-
-KV_SCALE_KEYS = ("self_attn.cachek_", "self_attn.cachev_")
-"""What FastDeploy's names for KV-cache scales start with, within a layer. They may have any prefix."""
 
 _LAYER = re.compile(r"((?:.*?\.)?)(layers|mtp_block|blk)\.([0-9]{1,9})\.(.*)", re.DOTALL)
 _EMBEDDING = re.compile(r"((?:.*\.)?)embed_tokens\.\w+", re.DOTALL)
@@ -39,7 +37,7 @@ _JOINED_PARTS = {
 _STACKED_BY_NAME = Module(Kind.WHOLE, role="ffn", routed=True, stacked=True)
 
 
-class Members(dict[int, list[str]]):
+class ExpertNames(dict[int, list[str]]):
     """For each expert, what follows its number in its tensors' names. Layers that have the same share one of these."""
 
     def __init__(self, rests: frozenset[str]) -> None:
@@ -62,31 +60,31 @@ class Members(dict[int, list[str]]):
 
 
 @dataclass
-class Bank:
+class LayerExperts:
     """One layer's experts that have tensors of their own. Most belong to other ranks, so they stay names for now."""
 
     prefix: str
     """Up to and including `experts.`."""
     key: str
     layer: int | None
-    members: Members
+    names: ExpertNames
 
 
 @dataclass
-class Section:
+class Submodel:
     """The main model or the draft."""
 
     weights: list[Weight] = field(default_factory=list)
-    banks: list[Bank] = field(default_factory=list)
+    expert_sets: list[LayerExperts] = field(default_factory=list)
 
 
-class Survey:
+class ModelIndex:
     """What a set of tensors is, by the rules of its family."""
 
     def __init__(self, tensors: Mapping[str, LazyTensor], config: Config) -> None:
         self.tensors = tensors
         self.config = config
-        banks, others = _banks(tensors)
+        expert_sets, others = _expert_sets(tensors)
         self.root = _root(others)
         # Some models borrow another's class, and rename all its tensors.
         borrowed = self.root is None and config.text("model_type") not in ("", *FAMILIES)
@@ -102,28 +100,28 @@ class Survey:
             self.no_rules = str(error)
         if self.no_rules:
             self.model = Model(dict.fromkeys(STACKS.get(config.text("model_type"), ()), _STACKED_BY_NAME))
-        self.main, self.draft = Section(), Section()
+        self.main, self.draft = Submodel(), Submodel()
         self._layers = config.layers
         self._spellings: dict[tuple[str, str, int], str] = {}
         self._in_layer = cache(lambda rest: _parse(rest, self.model.layer))
-        self._sort(banks, others)
+        self._sort(expert_sets, others)
 
-    def expert(self, bank: Bank, number: int, group: int) -> Iterator[Weight]:
+    def expert(self, expert_set: LayerExperts, number: int, group: int) -> Iterator[Weight]:
         """The weights of one expert."""
         found: dict[str, Weight] = {}
-        for tail in bank.members.get(number, ()):
-            name = f"{bank.prefix}{number}.{tail}"
-            self._add(found, name, self._in_layer(f"{bank.key}#{group}.{tail}"), bank.layer).expert = number
+        for tail in expert_set.names.get(number, ()):
+            parsed = self._in_layer(f"{expert_set.key}#{group}.{tail}")
+            self._add(found, f"{expert_set.prefix}{number}.{tail}", parsed, expert_set.layer, number)
         return iter(found.values())
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
-        """Every weight of both sections by name, all experts included."""
+        """Every weight of both submodels by name, all experts included."""
         ends = list(accumulate(self.config.experts))
         found = [*self.main.weights, *self.draft.weights]
-        for bank in (*self.main.banks, *self.draft.banks):
-            for number in bank.members:
-                found += self.expert(bank, number, bisect_right(ends, number))
+        for expert_set in (*self.main.expert_sets, *self.draft.expert_sets):
+            for number in expert_set.names:
+                found += self.expert(expert_set, number, bisect_right(ends, number))
         return {weight.name: weight for weight in found}
 
     def in_tower(self, weight: Weight) -> bool:
@@ -136,8 +134,8 @@ class Survey:
     def surplus_layers(self) -> list[int]:
         """The layers after the config's last that are no draft, nor cut off on purpose by `remove_tail_layer`."""
         stated = self.config.size("num_hidden_layers", 0)
-        items = [(w.name, w.key, w.layer) for w in self.draft.weights if not w.key.startswith(KV_SCALE_KEYS)]
-        items += [(bank.prefix, bank.key, bank.layer) for bank in self.draft.banks]
+        items = [(w.name, w.key, w.layer) for w in self.draft.weights if not w.key.startswith(FASTDEPLOY_MODULES)]
+        items += [(expert_set.prefix, expert_set.key, expert_set.layer) for expert_set in self.draft.expert_sets]
         beyond = {
             n for name, _, n in items if n is not None and not _DRAFT_ONLY.search(name) and "mtp_block." not in name
         }
@@ -146,33 +144,38 @@ class Survey:
             drafts.update(range(stated, stated + min(self.config.draft_layers, MOST_COUNT)))
         return sorted(layer for layer in beyond - drafts if layer >= stated)
 
-    def _sort(self, banks: Mapping[str, Members], others: list[str]) -> None:
-        for prefix, members in banks.items():
-            if members:
-                section, layer, key = self.place(prefix)
-                section.banks.append(Bank(prefix, key, layer, members))
-        found: dict[str, Weight] = {}
+    def _sort(self, expert_sets: Mapping[str, ExpertNames], others: list[str]) -> None:
+        for prefix, names in expert_sets.items():
+            if names:
+                submodel, layer, key = self.place(prefix)
+                submodel.expert_sets.append(LayerExperts(prefix, key, layer, names))
+        main: dict[str, Weight] = {}
+        draft: dict[str, Weight] = {}
         for name in others:
-            section, layer, rest = self.place(name)
-            count = len(found)
-            weight = self._add(found, name, self._outside(name) if layer is None else self._in_layer(rest), layer)
-            if len(found) > count:
-                section.weights.append(weight)
-        for section in (self.main, self.draft):
-            _confirm_stacks(section.weights)
+            submodel, layer, rest = self.place(name)
+            parsed = self._outside(name) if layer is None else self._in_layer(rest)
+            if layer is None and parsed[1] and parsed[1].layers == "draft":  # ERNIE's `mtp_emb_norm.<layer>`
+                layer = int(_NUMBER.findall(name)[-1])
+            self._add(main if submodel is self.main else draft, name, parsed, layer)
+        self.main.weights += _with_stacks_confirmed(main.values())
+        self.draft.weights += _with_stacks_confirmed(draft.values())
 
-    def place(self, name: str) -> tuple[Section, int | None, str]:
-        """A name's section, its layer, and the rest of it."""
-        section = self.draft if _DRAFT_ONLY.search(name) else self.main
+    def place(self, name: str) -> tuple[Submodel, int | None, str]:
+        """A name's submodel, its layer, and the rest of it."""
+        submodel = self.draft if _DRAFT_ONLY.search(name) else self.main
         found = _LAYER.match(name)
         if not found:
-            return section, None, name
+            return submodel, None, name
         prefix, kind, number, rest = found.groups()
         if (first := self._spellings.setdefault((prefix, kind, int(number)), number)) != number:
             raise LoaderError(f"the checkpoint has both {prefix}{kind}.{first} and {prefix}{kind}.{number}; remove one")
-        if kind == "mtp_block" or section is self.draft:
+        if kind == "mtp_block" or submodel is self.draft:
             return self.draft, int(number), rest
-        if self.root not in (None, prefix) and (kind, prefix) != ("blk", "") and not rest.startswith(KV_SCALE_KEYS):
+        if (
+            self.root not in (None, prefix)
+            and (kind, prefix) != ("blk", "")
+            and not rest.startswith(FASTDEPLOY_MODULES)
+        ):
             return self.main, None, name
         beyond = 0 < self._layers <= int(number) and (self.family or self.root is not None)
         return self.draft if beyond else self.main, int(number), rest
@@ -189,19 +192,27 @@ class Survey:
                     return parsed
         return _parse(name, {})
 
-    def _add(self, found: dict[str, Weight], name: str, parsed: _Parsed, layer: int | None) -> Weight:
+    def _add(
+        self, found: dict[str, Weight], name: str, parsed: _Parsed, layer: int | None, expert: int | None = None
+    ) -> None:
         key, module, part, suffix = parsed
-        stem = name[: len(name) - len(suffix)]
-        weight = found.get(stem) or found.setdefault(stem, Weight(stem, key, module, {}, {}, layer))
-        if part in weight.parts:  # `x` beside `x.weight`
-            weight = found[name + "\0"] = Weight(stem, key, module, {}, {}, layer)
-        weight.parts[part] = self.tensors[name]
-        if suffix[1:] != part or suffix[0] != ".":
-            weight.suffixes = {**weight.suffixes, part: suffix}
-        return weight
+        slot = stem = name[: len(name) - len(suffix)]
+        if (weight := found.get(stem)) and part in weight.parts:  # `x` beside `x.weight`
+            slot, weight = name + "\0", None
+        parts, suffixes = (weight.parts, weight.suffixes) if weight else ({}, {})
+        if suffix != f".{part}":
+            suffixes = {**suffixes, part: suffix}
+        key, module = (weight.key, weight.module) if weight else (key, module)
+        found[slot] = Weight(stem, key, module, {**parts, part: self.tensors[name]}, suffixes, layer, expert)
 
 
-def _banks(names: Iterable[str]) -> tuple[dict[str, Members], list[str]]:
+def expert_number(name: str) -> int | None:
+    """Of a tensor named `….experts.<n>.…`, in any family or none."""
+    number, _, tail = name.partition(".experts.")[2].partition(".")
+    return int(number) if tail and number.isdecimal() and len(number) < 10 else None
+
+
+def _expert_sets(names: Iterable[str]) -> tuple[dict[str, ExpertNames], list[str]]:
     """The numbered experts under each prefix, and all other names."""
     rests: defaultdict[str, list[str]] = defaultdict(list)
     others = []
@@ -211,9 +222,9 @@ def _banks(names: Iterable[str]) -> tuple[dict[str, Members], list[str]]:
             rests[head].append(rest)
         else:
             others.append(name)
-    shared = cache(Members)
-    banks = {f"{head}.experts.": shared(frozenset(own)) for head, own in rests.items()}
-    return banks, others + [prefix + rest for prefix, members in banks.items() for rest in members.strays]
+    shared = cache(ExpertNames)
+    expert_sets = {f"{head}.experts.": shared(frozenset(own)) for head, own in rests.items()}
+    return expert_sets, others + [prefix + rest for prefix, names in expert_sets.items() for rest in names.strays]
 
 
 def _with_writers_order(model: Model, config: Config, root: str | None) -> Model:
@@ -233,13 +244,11 @@ def _root(names: list[str]) -> str | None:
     return next(with_layers, roots[0]) if roots else None
 
 
-def _confirm_stacks(weights: list[Weight]) -> None:
+def _with_stacks_confirmed(weights: Collection[Weight]) -> list[Weight]:
     """A name is not enough: a layer stacks experts only if it has a stack of matrices. DBRX's lie end to end in one."""
     stacked = [weight for weight in weights if weight.module and weight.module.stacked]
     layers = {weight.layer for weight in stacked if any(tensor.ndim > 2 for tensor in weight.parts.values())}
-    for weight in stacked:
-        if weight.module is _STACKED_BY_NAME and weight.layer not in layers:
-            weight.module = None
+    return [w._replace(module=None) if w.module is _STACKED_BY_NAME and w.layer not in layers else w for w in weights]
 
 
 _Parsed = tuple[str, Module | None, str, str]

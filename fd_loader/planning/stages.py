@@ -5,42 +5,42 @@ from __future__ import annotations
 from functools import cached_property
 
 from fd_loader.errors import LoaderError
-from fd_loader.planning.survey import Bank, Section, Survey
+from fd_loader.planning.model_index import LayerExperts, ModelIndex, Submodel
 from fd_loader.sharding.modules import Kind
 from fd_loader.sharding.placement import Placement, divide
 from fd_loader.sharding.weights import Weight
 
 
-class Selection:
+class Stage:
     """One stage's and role's part of the main model or the draft, before experts are chosen and anything is cut."""
 
-    def __init__(self, survey: Survey, section: Section, placement: Placement) -> None:
-        self._survey = survey
-        self._section = section
+    def __init__(self, index: ModelIndex, submodel: Submodel, placement: Placement) -> None:
+        self._index = index
+        self._submodel = submodel
         self._placement = placement
-        outer = {weight.module.kind: weight for weight in section.weights if weight.module and weight.layer is None}
+        outer = {weight.module.kind: weight for weight in submodel.weights if weight.module and weight.layer is None}
         self.embedding, self.head = outer.get(Kind.EMBEDDING), outer.get(Kind.HEAD)
 
-        items: list[Weight | Bank] = [*section.weights, *section.banks]
+        items: list[Weight | LayerExperts] = [*submodel.weights, *submodel.expert_sets]
         found = sorted({item.layer for item in items if item.layer is not None})
-        self.layers = found if placement.draft or not survey.config.layers else range(survey.config.layers)
-        if placement.pp_size > max(1, len(self.layers)):
-            raise LoaderError(f"{len(self.layers)} layers cannot be shared among {placement.pp_size} pipeline stages")
-        self.stage_layers = [self.layers[n] for n in divide(len(self.layers), placement.pp_size, placement.pp_rank)]
-        self._elsewhere = set(self.layers).difference(self.stage_layers)
+        every = found if placement.draft or not index.config.layers else range(index.config.layers)
+        if placement.pp_size > max(1, len(every)):
+            raise LoaderError(f"{len(every)} layers cannot be shared among {placement.pp_size} pipeline stages")
+        self.layers = [every[n] for n in divide(len(every), placement.pp_size, placement.pp_rank)]
+        self._elsewhere = set(every).difference(self.layers)
 
     @cached_property
     def tied(self) -> bool:
         """Whether the head is the embedding. A stored head is the head, whatever the config says."""
-        return self._survey.config.flag("tie_word_embeddings", default=True) and self.head is None
+        return self._index.config.flag("tie_word_embeddings", default=True) and self.head is None
 
     def weights(self) -> list[Weight]:
-        return [weight for weight in self._section.weights if self._on_stage(weight) and self._has_role(weight)]
+        return [weight for weight in self._submodel.weights if self._on_stage(weight) and self._has_role(weight)]
 
-    def banks(self) -> list[Bank]:
+    def expert_sets(self) -> list[LayerExperts]:
         if self._placement.role == "attention":
             return []
-        return [bank for bank in self._section.banks if bank.layer not in self._elsewhere]
+        return [expert_set for expert_set in self._submodel.expert_sets if expert_set.layer not in self._elsewhere]
 
     def _on_stage(self, weight: Weight) -> bool:
         """Of what lies outside the layers, inputs go to the first stage and outputs to the last."""
@@ -53,13 +53,11 @@ class Selection:
             return first or (last and self.tied)
         if weight.key in ("norm", "lm_head") and weight.module:
             return last
-        if weight.module and weight.module.layers == "draft":
-            return int(weight.name.rpartition(".")[2]) not in self._elsewhere
-        if self._survey.in_tower(weight):
+        if self._index.in_tower(weight):
             return first
-        if weight.suits_every_rank and not self._survey.no_rules:
+        if weight.suits_every_rank and not self._index.no_rules:
             return True
-        raise self._survey.no_rule(weight, "which stage it belongs to", "load it with pp_size 1")
+        raise self._index.no_rule(weight, "which stage it belongs to", "load it with pp_size 1")
 
     def _has_role(self, weight: Weight) -> bool:
         role = self._placement.role
@@ -69,7 +67,7 @@ class Selection:
             return weight.module.role in ("all", role)
         # What the family does not list belongs to the block that it lies in.
         block = weight.key.partition(".")[0]
-        for key, module in self._survey.model.layer.items():
-            if key.partition(".")[0] == block and not self._survey.no_rules:
+        for key, module in self._index.model.layer.items():
+            if key.partition(".")[0] == block and not self._index.no_rules:
                 return module.role in ("all", role)
-        raise self._survey.no_rule(weight, "which role it belongs to", 'load it with role "all"')
+        raise self._index.no_rule(weight, "which role it belongs to", 'load it with role "all"')

@@ -1,63 +1,66 @@
-"""Choosing a rank's experts among a section's tensors."""
+"""Choosing a rank's experts among a submodel's tensors."""
 
 from __future__ import annotations
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterator, Sequence
-from functools import cache
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
 from itertools import accumulate
 
 from fd_loader.checkpoint.config import MOST_COUNT
 from fd_loader.errors import LoaderError, listing
-from fd_loader.planning.survey import Bank, Section, Survey
+from fd_loader.planning.model_index import LayerExperts, ModelIndex, Submodel, expert_number
 from fd_loader.sharding.experts import layer_map, local_experts, runs
-from fd_loader.sharding.modules import Kind
+from fd_loader.sharding.modules import Kind, Module
 from fd_loader.sharding.placement import Placement
-from fd_loader.sharding.purposes import is_activation_scale, is_routing_bias
+from fd_loader.sharding.purposes import is_activation_scale, needed_by_all_ranks
 from fd_loader.sharding.weights import Weight
 from fd_loader.tensor.blocks import block_type
 from fd_loader.tensor.dtypes import FLOATS
-from fd_loader.tensor.lazy import take
+from fd_loader.tensor.lazy import LazyTensor, take
 
 _ROUTES = re.compile(r"expert|moe|router|gate_inp|\.gate$")
 _ALL_EXPERTS = "load it with ep_size 1, and no expert map or redundant experts"
 
 
-class Experts:
+class ExpertChoice:
     """The routed experts of the main model or the draft, and this rank's slots in each layer."""
 
-    def __init__(self, survey: Survey, section: Section, placement: Placement) -> None:
-        self._survey = survey
+    def __init__(self, index: ModelIndex, submodel: Submodel, placement: Placement) -> None:
+        self._index = index
         self._placement = placement
         self._chooses = placement.ep_size > 1 or placement.redundant_experts > 0 or placement.expert_map is not None
-        stacks = [weight for weight in section.weights if is_stack(weight)]
-        routers = [weight for weight in section.weights if weight.module and weight.module.kind is Kind.ROUTER]
-        self.layers = sorted({bank.layer or 0 for bank in section.banks} | {weight.layer or 0 for weight in stacks})
+        stacks = [weight for weight in submodel.weights if is_stack(weight)]
+        routers = [weight for weight in submodel.weights if weight.module and weight.module.kind is Kind.ROUTER]
+        self.layers = sorted(
+            {expert_set.layer or 0 for expert_set in submodel.expert_sets} | {weight.layer or 0 for weight in stacks}
+        )
         # A draft block has its own number of experts, which no config states.
-        stated = () if placement.draft else survey.config.experts
-        self.counts = (stated or _count(section.banks, stacks, routers)) if self.layers else ()
+        stated = () if placement.draft else index.config.experts
+        self.counts = (stated or _count(submodel.expert_sets, stacks, routers)) if self.layers else ()
         self._ends = list(accumulate(self.counts))
         self._slots = cache(lambda row: local_experts(placement, self.counts, row))
-        hidden = survey.no_rules and not self.layers and any(_ROUTES.search(w.name) for w in section.weights)
+        hidden = index.no_rules and not self.layers and any(_ROUTES.search(w.name) for w in submodel.weights)
         self.unlocated = stated if hidden else ()
         """The experts that the config states, if no rule finds them. A dense model may state some and route nothing."""
-        for bank in section.banks:
-            self._check_bank(bank)
+        for expert_set in submodel.expert_sets:
+            self._check_set(expert_set)
         for weight in stacks:
             if self._chooses or not weight.lacks_rule:
                 self._check_stack(weight)
         for router in routers:
             self._check_router(router)
         if self._chooses:
-            for weight in section.weights:
+            for weight in submodel.weights:
                 if not is_stack(weight) and self._may_hold_experts(weight):
-                    raise survey.no_rule(weight, "whether it stacks the experts", _ALL_EXPERTS)
+                    raise index.no_rule(weight, "whether it stacks the experts", _ALL_EXPERTS)
             self.check_located()
 
     def slots(self, layer: int | None) -> list[int]:
         """The expert in each of this rank's slots."""
-        return self._slots(layer_map(self._placement, layer or 0, self.layers, self._survey.config.layers))
+        return self._slots(layer_map(self._placement, layer or 0, self.layers, self._index.config.layers))
 
     def in_stack(self, weight: Weight) -> list[int]:
         """The experts that this rank keeps of a stacked weight, slot by slot."""
@@ -67,23 +70,23 @@ class Experts:
         """Text and vision experts are numbered in one sequence, and are groups of their own."""
         return bisect_right(self._ends, number)
 
-    def owned(self, bank: Bank) -> list[int]:
+    def owned(self, expert_set: LayerExperts) -> list[int]:
         """The rank's experts, each once."""
-        return sorted(set(self.slots(bank.layer)))
+        return sorted(set(self.slots(expert_set.layer)))
 
-    def samples(self, bank: Bank) -> list[int]:
+    def samples(self, expert_set: LayerExperts) -> list[int]:
         """In each group, one expert for each set of tensors that its experts have."""
         samples = []
-        for numbers in bank.members.forms.values():
+        for numbers in expert_set.names.forms.values():
             firsts = {bisect_left(numbers, start) for start in (0, *self._ends[:-1])}
             samples += [numbers[index] for index in sorted(firsts) if index < len(numbers)]
         return samples
 
-    def others_scales(self, bank: Bank, owned: Collection[int]) -> Iterator[Weight]:
+    def others_scales(self, expert_set: LayerExperts, owned: Collection[int]) -> Iterator[Weight]:
         """Every rank needs all experts' activation scales."""
-        if any(map(is_activation_scale, bank.members.tails)):
-            for number in bank.members.keys() - owned:
-                for weight in self._survey.expert(bank, number, self.group(number)):
+        if any(map(is_activation_scale, expert_set.names.tails)):
+            for number in expert_set.names.keys() - owned:
+                for weight in self._index.expert(expert_set, number, self.group(number)):
                     parts = [part for part in weight.parts if is_activation_scale(weight.tensor_name(part))]
                     if parts:
                         yield weight.changed(None, {part: weight.parts[part] for part in parts})
@@ -95,21 +98,33 @@ class Experts:
         first = self._stacked_numbers(weight).start
         kept = runs(number - first for number in self.in_stack(weight))
         chosen = {part: take(weight.parts[part], 0, kept) for part in shared_out(weight)}
-        return weight.changed(weight.module, weight.parts | chosen)
+        return weight.changed(weight.module, {**weight.parts, **chosen})
+
+    def unstacked(self, stack: Weight) -> Iterator[Weight]:
+        """Each expert in the rank's part of a stack, once, named as if it had tensors of its own."""
+        assert stack.module
+        block, found, rest = f"{stack.name}.".partition(".experts.")
+        if not found:  # Granite, Step3 and GGUF stack experts directly in the block
+            block, _, rest = stack.name.rpartition(".")
+        module, slots = _of_one_expert(stack.module), self.in_stack(stack)
+        for expert, slot in {expert: slot for slot, expert in enumerate(slots)}.items():
+            parts = {part: t.select(0, slot) if t.shape[:1] == (len(slots),) else t for part, t in stack.parts.items()}
+            name = f"{block}.experts.{expert}.{rest}".removesuffix(".")
+            yield stack._replace(name=name, module=module, parts=parts, expert=expert)
 
     def check_located(self) -> None:
         if self.unlocated:
             raise LoaderError(
                 f"no rule says which tensors hold the {sum(self.unlocated)} experts of the config "
-                f"({self._survey.no_rules}); {_ALL_EXPERTS}"
+                f"({self._index.no_rules}); {_ALL_EXPERTS}"
             )
 
     def _may_hold_experts(self, weight: Weight) -> bool:
         if ".experts." in f"{weight.name}.":
             return bool(shared_out(weight))
-        if weight.module or (weight.layer is None and self._survey.root is not None):
+        if weight.module or (weight.layer is None and self._index.root is not None):
             return False
-        counts = set(self.counts or self._survey.config.experts)
+        counts = set(self.counts or self._index.config.experts)
         shapes = [[size for size in tensor.shape if size > 1] for tensor in weight.parts.values()]
         return any(len(shape) > 2 and not counts.isdisjoint(shape) for shape in shapes)
 
@@ -125,21 +140,21 @@ class Experts:
             if (shape := weight.parts[part].shape)[0] != count:
                 raise LoaderError(f"{weight.tensor_name(part)} has shape {shape}, and should stack {count} experts")
 
-    def _check_bank(self, bank: Bank) -> None:
+    def _check_set(self, expert_set: LayerExperts) -> None:
         """No expert is absent, or has only some of the tensors of another in its group."""
-        members, total = bank.members, self._ends[-1]
-        if members.last >= total:
-            raise LoaderError(f"{bank.prefix}{members.last} is beyond the {total} experts of the config")
+        names, total = expert_set.names, self._ends[-1]
+        if names.last >= total:
+            raise LoaderError(f"{expert_set.prefix}{names.last} is beyond the {total} experts of the config")
         # An unknown family's count need not hold for each layer, unless this rank is to choose by it.
-        count = members.last + 1 if self._survey.no_rules and not self._chooses else total
-        absent = [] if len(members) == count else [next(n for n in range(count) if n not in members)]
-        samples = self.samples(bank)
+        count = names.last + 1 if self._index.no_rules and not self._chooses else total
+        absent = [] if len(names) == count else [next(n for n in range(count) if n not in names)]
+        samples = self.samples(expert_set)
         for number in absent + samples:
-            tails = set(members.get(number, ()))
-            peers = [set(members[other]) for other in samples if self.group(other) == self.group(number)]
+            tails = set(names.get(number, ()))
+            peers = [set(names[other]) for other in samples if self.group(other) == self.group(number)]
             if fuller := next((each for each in peers if tails < each), None if tails else {"*"}):
-                names = listing(f"{bank.prefix}{number}.{tail}" for tail in sorted(fuller - tails))
-                raise LoaderError(f"the checkpoint lacks {names}; restore the model's files")
+                lacking = listing(f"{expert_set.prefix}{number}.{tail}" for tail in sorted(fuller - tails))
+                raise LoaderError(f"the checkpoint lacks {lacking}; restore the model's files")
 
     def _check_router(self, router: Weight) -> None:
         assert router.module
@@ -163,6 +178,20 @@ class Experts:
                 )
 
 
+def with_experts(tensors: Mapping[str, LazyTensor], owned: Container[int]) -> dict[str, LazyTensor]:
+    """Leave out the other experts' tensors, going by names alone. Their activation scales stay."""
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if (number := expert_number(name)) is None or number in owned or is_activation_scale(name)
+    }
+
+
+@lru_cache(maxsize=64)  # the cutter remembers its work by module, so equal ones must be the same one
+def _of_one_expert(module: Module) -> Module:
+    return replace(module, stacked=False)
+
+
 def is_stack(weight: Weight) -> bool:
     """Whether it stacks experts. A scale that they share is named like such a weight, and is none."""
     return bool(weight.module and weight.module.stacked) and any(tensor.ndim > 1 for tensor in weight.parts.values())
@@ -170,17 +199,13 @@ def is_stack(weight: Weight) -> bool:
 
 def shared_out(weight: Weight) -> list[str]:
     """The parts of a stacked weight that ranks share out. All ranks need the others whole."""
-    return [
-        part
-        for part, tensor in weight.parts.items()
-        if tensor.shape not in ((), (1,))
-        and not (is_activation_scale(name := weight.tensor_name(part)) or is_routing_bias(name))
-    ]
+    parts = (part for part, tensor in weight.parts.items() if tensor.shape not in ((), (1,)))
+    return [part for part in parts if not needed_by_all_ranks(weight.tensor_name(part))]
 
 
-def _count(banks: Sequence[Bank], stacks: Sequence[Weight], routers: Sequence[Weight]) -> tuple[int]:
+def _count(expert_sets: Sequence[LayerExperts], stacks: Sequence[Weight], routers: Sequence[Weight]) -> tuple[int]:
     """The number of experts as the tensors show it. A router also counts those whose tensors are missing."""
-    counts = [bank.members.last + 1 for bank in banks]
+    counts = [expert_set.names.last + 1 for expert_set in expert_sets]
     counts += [tensor.shape[0] for weight in stacks for tensor in weight.parts.values() if tensor.ndim > 1]
     for router in routers:
         if router.module and "weight" in router.parts and (width := router.module.size("in")):

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from fd_loader.checkpoint.kv_scale_names import FASTDEPLOY_SCALES
 from fd_loader.errors import LoaderError
 from fd_loader.tensor.lazy import LazyTensor, as_lazy
 
 _NUMBER = re.compile(r"([0-9]+)")
-_KV_SCALES = ("cachek_matmul.activation_scale", "cachev_matmul.activation_scale")
 
 
 def natural_key(text: str) -> str:
@@ -28,6 +28,6 @@ def in_order(tensors: Mapping[str, Any]) -> list[tuple[str, LazyTensor]]:
     word = cache(natural_key)  # names are made of few distinct words
 
     def key(name: str) -> str:
-        return ("1" if name.endswith(_KV_SCALES) else "0") + ".".join(map(word, name.split(".")))
+        return ("1" if name.endswith(FASTDEPLOY_SCALES) else "0") + ".".join(map(word, name.split(".")))
 
     return [(name, as_lazy(tensors[name])) for name in sorted(tensors, key=key)]
