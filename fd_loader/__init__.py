@@ -5,6 +5,7 @@ from fd_loader.checkpoint.dequantizing import dequantize
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.checkpoint.writing import save
 from fd_loader.errors import LoaderError
+from fd_loader.io.logs import escape_logs
 from fd_loader.layouts import plan
 from fd_loader.runtime.expert_store import ExpertStore
 from fd_loader.runtime.launch import agree
@@ -34,3 +35,5 @@ __all__ = [
     "save",
     "stream",
 ]
+
+escape_logs(__name__, __path__)

@@ -5,13 +5,30 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+_NEXT_LINE = "\n  "
+
 
 class LoaderError(ValueError):
     """A checkpoint, an option or a destination that cannot be loaded as asked."""
 
+    def __init__(self, message: str = "") -> None:
+        super().__init__(printable_message(message))
+
 
 class WriteError(LoaderError):
     """A destination that is read-only, full or failing."""
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelt out. Names come from checkpoints, and could drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def printable_message(text: str) -> str:
+    """A message may go on in indented lines, which cannot pass for messages of their own."""
+    return _NEXT_LINE.join(map(printable, text.split(_NEXT_LINE)))
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

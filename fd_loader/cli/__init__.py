@@ -14,17 +14,12 @@ from collections.abc import Sequence
 
 import fd_loader
 from fd_loader.cli import cache, convert, inspect, load, shard
-from fd_loader.cli.output import printable
-from fd_loader.errors import LoaderError
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return f"fd-loader: {printable(record.getMessage())}"
+from fd_loader.errors import LoaderError, printable_message
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    atexit.register(gc.freeze)  # collecting what the process is about to give up is a tenth of a short command
+    if arguments is None:  # the process is the command's own, and not a caller's
+        atexit.register(gc.freeze)  # collecting what it is about to give up is a tenth of a short command
     parser = argparse.ArgumentParser(prog="fd-loader", description=fd_loader.__doc__)
     parser.add_argument("--version", action="version", version=fd_loader.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -35,7 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may have no letters for a path or a name
         sys.stdout.reconfigure(errors="backslashreplace")
     log, handler = logging.getLogger("fd_loader"), logging.StreamHandler()
-    handler.setFormatter(_Formatter())
+    handler.setFormatter(logging.Formatter("fd-loader: %(message)s"))
+    level, propagate = log.level, log.propagate
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
@@ -48,9 +44,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (LoaderError, MemoryError, OSError) as error:
-        print("fd-loader: error:", printable(str(error) or "out of memory", keep="\n"), file=sys.stderr)
+        print("fd-loader: error:", printable_message(str(error) or "out of memory"), file=sys.stderr)
         return 1
     finally:
         log.removeHandler(handler)
-        log.propagate = True
+        log.setLevel(level)
+        log.propagate = propagate
     return status

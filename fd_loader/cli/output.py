@@ -6,11 +6,8 @@ import json
 from collections.abc import Iterable, Sequence
 
 from fd_loader.errors import listing
+from fd_loader.errors import printable as printable
 from fd_loader.sharding.experts import runs
-
-
-def printable(text: str, keep: str = "") -> str:
-    return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
 
 
 def size(count: float) -> str:

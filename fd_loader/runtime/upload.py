@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fd_loader.errors import LoaderError, listing
+from fd_loader.errors import LoaderError, listing, printable
 from fd_loader.io.memory import Array, MiB, address
 from fd_loader.io.progress import Advance
 from fd_loader.runtime.cuda import CudaError, Driver, Event
@@ -200,5 +200,5 @@ def _blaming(targets: Sequence[_Target]) -> Iterator[None]:
 def _failure(targets: Sequence[_Target], error: BaseException) -> BaseException:
     names = listing(dict.fromkeys(name for name, _ in targets))
     if isinstance(error, KeyboardInterrupt):
-        return KeyboardInterrupt(f"interrupted while uploading {names}")
+        return KeyboardInterrupt(f"interrupted while uploading {printable(names)}")
     return LoaderError(f"cannot upload {names}: {str(error) or 'out of host memory'}")
