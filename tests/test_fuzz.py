@@ -107,7 +107,6 @@ def test_pickles(tmp_path, rng, protocol):
                 assert array.ndim > 1 or stored in data or stored.decode("latin-1").encode() in data
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")  # torch's, about the protocol that a damaged pickle claims
 @pytest.mark.parametrize("damage", ["archive", "pickle", "before zip"])
 def test_pytorch_pickles(tmp_path, rng, damage):
     import torch

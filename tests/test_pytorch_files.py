@@ -1,7 +1,9 @@
 """PyTorch pickles, and `fd-loader convert` from pickles to safetensors."""
 
+import collections
 import datetime
 import json
+import pickle
 import sys
 import zipfile
 from functools import partial
@@ -50,11 +52,52 @@ def test_tensors_are_views_of_the_file(tmp_path, state):
     assert len(list(file_views(fd.open_checkpoint(tmp_path).values()))) == len(state)
 
 
-def test_the_format_before_zip(tmp_path, state, caplog):
-    del state["torch.float8_e4m3fn"]
-    torch.save(state, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("zipped", [False, True])
+def test_each_container_with_what_a_state_dict_carries(tmp_path, state, zipped, protocol):
+    state = torch.nn.BatchNorm1d(3).state_dict() | state | {"uint16": torch.tensor([1, 65535], dtype=torch.uint16)}
+    state._metadata = {"": {"version": 2}}
+    state["parameter"].note = state["window"].note = {"rate": 0.5, "on": torch.device("cpu")}
+    torch.save(state, tmp_path / "model.bin", _use_new_zipfile_serialization=zipped, pickle_protocol=protocol)
     check(tmp_path, state)
-    assert "read into memory whole" in caplog.text
+    assert len(list(file_views(fd.open_checkpoint(tmp_path).values()))) == len(state)
+
+
+def test_a_file_that_python_2_wrote(tmp_path, state):
+    class Pickler(pickle._Pickler):
+        def save(self, value, save_persistent_id=True):
+            if type(value) is str:
+                self.write(pickle.SHORT_BINSTRING + bytes([len(value)]) + value.encode())
+            elif type(value) is collections.OrderedDict:
+                self.save_reduce(type(value), ([list(item) for item in value.items()],))
+            else:
+                super().save(value, save_persistent_id)
+
+    module = type("pickle", (), {"Pickler": Pickler, "dump": pickle.dump})
+    ordered = collections.OrderedDict(state)
+    torch.save(ordered, tmp_path / "model.bin", pickle_module=module, _use_new_zipfile_serialization=False)
+    assert b"U\4base" in (tmp_path / "model.bin").read_bytes()
+    check(tmp_path, state)
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_the_negative_and_conjugate_bits(tmp_path, zipped):
+    z = torch.randn(4, 6, dtype=torch.complex64, generator=torch.Generator().manual_seed(0))
+    state = {"z": z, "conj": z.conj(), "imag": z.clone().conj().imag, "both": z.conj()._neg_view().T}
+    state = state | {"half": z.real.bfloat16()._neg_view()}
+    torch.save(state, tmp_path / "model.bin", _use_new_zipfile_serialization=zipped)
+    checkpoint = fd.open_checkpoint(tmp_path)
+    for name, tensor in state.items():
+        expected = tensor.resolve_conj().resolve_neg().to(torch.complex64).numpy()
+        np.testing.assert_array_equal(checkpoint[name].narrow(0, 1, 3).numpy().astype("c8"), expected[1:3])
+
+
+def test_a_big_endian_archive(tmp_path, monkeypatch):
+    values = np.arange(6, dtype="f4")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "byteorder", "big")
+        torch.save({"w": torch.from_numpy(values.byteswap())}, tmp_path / "model.bin")
+    check(tmp_path, {"w": torch.from_numpy(values)})
 
 
 def test_a_storage_that_the_format_before_zip_lacks_is_refused(tmp_path):
@@ -78,7 +121,9 @@ def test_an_archive_that_another_tool_packed_again(tmp_path, state, compression)
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"when": datetime.date(2020, 1, 1)}, "weights_only"),
+        ({"when": datetime.date(2020, 1, 1)}, "refers to datetime.date.*nothing in it was run"),
+        ({"sparse": torch.eye(2).to_sparse()}, "refers to torch._utils._rebuild_sparse_tensor"),
+        (pickle.dumps({}), "torch.save did not write"),
         ({"nested": {"a": torch.ones(1)}, "b": torch.ones(1)}, "nested is not a dense tensor"),
         ([torch.ones(1)], "no dict of tensors"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
@@ -93,10 +138,9 @@ def test_refusals(tmp_path, content, message):
 
 
 def test_without_torch(tmp_path, monkeypatch):
-    (tmp_path / "pytorch_model.bin").touch()
+    torch.save({"w": torch.arange(3)}, tmp_path / "pytorch_model.bin")
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(fd.LoaderError, match=r"fd_loader\[torch\]"):
-        fd.open_checkpoint(tmp_path)
+    assert fd.open_checkpoint(tmp_path)["w"].numpy().tolist() == [0, 1, 2]
 
 
 def convert(capsys, source, output, *flags):

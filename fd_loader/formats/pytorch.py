@@ -1,131 +1,182 @@
-"""PyTorch's `.bin`: a zip archive of a pickle and one uncompressed record for each storage.
+"""PyTorch's `.bin`, read without torch. Its tensors are views of the file, as in any other format.
 
-Only torch's restricted `weights_only` unpickler sees the pickle. It loads to the meta device, which reads no
-storage and notes where each lies, so the tensors are views of the file as in any other format.
+Since torch 1.6 it is a zip archive of a pickle and one uncompressed record for each storage. Before, it was five
+pickles: a magic number, a version, the writer's integer sizes, the tensors, and the keys of the storages. Those
+follow in that order, each after its number of elements as a u64.
 """
 
 from __future__ import annotations
 
+import io
 import logging
-import pickle
-import pickletools
 import struct
 import zipfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 
 from fd_loader.errors import LoaderError
 from fd_loader.formats.impostors import impostor
-from fd_loader.formats.shapes import checked_shape
-from fd_loader.io.files import opened
-from fd_loader.tensor.lazy import LazyTensor, Source, View
+from fd_loader.formats.pickles import MOST_BYTES, pickle_errors
+from fd_loader.formats.pytorch_pickle import Storage, TorchMachine, Window
+from fd_loader.io.files import File, opened
+from fd_loader.io.memory import Array, raw
+from fd_loader.tensor.dtypes import BYTE
+from fd_loader.tensor.filler import Filler
+from fd_loader.tensor.lazy import LazyTensor, Source, View, compute
 
 log = logging.getLogger(__name__)
 
-_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the padding that follow it
+_MAGIC, _VERSION = 0x1950A86A20F9469CFC6C, 1001
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # ends with the lengths of the name and the padding that follow it
+_MOST_DIRECTORY_BYTES = 6 << 20
+
+_Locate = Callable[[Window], tuple[Source, int]]
+"""Where a tensor's storage starts."""
 
 
 def read(path: Path) -> dict[str, LazyTensor]:
-    try:
-        import torch
-    except ImportError:
-        raise LoaderError(f"{path} is a PyTorch pickle, and reading one needs the extra `fd_loader[torch]`") from None
     with opened(path) as (file, stream):
         start = stream.read(256)
         if not start.startswith((b"PK\3\4", b"\x80")):
             raise LoaderError(f"{path} {impostor(start) or 'is not a file that torch.save wrote'}")
+        stream.seek(0)
         try:
-            if records := _records(stream):
-                state = _load(torch, stream, "meta")
-                offsets = {n: getattr(t.untyped_storage(), "_checkpoint_offset", -1) for n, t in state.items()}
-                if all(offset in records for offset in offsets.values()):
-                    return {n: _view(n, state[n], file, offset, records[offset]) for n, offset in offsets.items()}
-            log.warning("%s is not laid out as torch.save now writes, so it is read into memory whole", path)
-            state = _load(torch, stream, "cpu") if start.startswith(b"PK") else _load_legacy(torch, stream)
-            return _in_memory(torch, state)
-        except LoaderError as error:
-            raise LoaderError(f"{path} cannot be loaded: {error}") from None
-        except pickle.UnpicklingError as error:
-            raise LoaderError(
-                f"{path} is damaged or holds more than tensors, and torch's weights_only loading refused it; "
-                "save the model's state_dict alone"
-            ) from error
-        except Exception as error:  # torch and zipfile raise almost anything for a damaged file
+            with pickle_errors(path, file.size):
+                return _archive(file, stream) if start.startswith(b"PK") else _before_zip(file, stream)
+        except (zipfile.BadZipFile, zlib.error, struct.error, RuntimeError, OverflowError) as error:
             raise LoaderError(f"{path} is truncated or damaged ({error}); download it again") from error
 
 
-def _records(stream: BinaryIO) -> dict[int, int]:
-    """The size of each storage by its offset. Nothing if the file's bytes cannot be used as they lie."""
-    stream.seek(0)
-    if stream.read(2) != b"PK":
-        return {}
-    records = {}
-    with zipfile.ZipFile(stream) as archive:
-        for member in archive.infolist():
-            name = member.filename.partition("/")[2]
-            if member.compress_type != zipfile.ZIP_STORED or (name == "byteorder" and archive.read(member) == b"big"):
-                return {}
-            if name.startswith("data/"):
-                stream.seek(member.header_offset)
-                skipped = sum(_LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size)))
-                records[stream.tell() + skipped] = member.file_size
-    return records
+def _before_zip(file: File, stream: BinaryIO) -> dict[str, LazyTensor]:
+    machine = TorchMachine(stream, file.size)
+    if machine.run() != _MAGIC or machine.run() != _VERSION:
+        raise ValueError("it is a pickle that torch.save did not write")
+    _, state, keys = machine.run(), machine.run(), machine.run()
+    if type(keys) is not list or any(type(key) is not str for key in keys):
+        raise TypeError
+    if sorted(keys) != sorted(machine.storages):
+        raise ValueError(f"it needs {len(machine.storages)} storages and holds {len(keys)}; download it again")
+    starts, position = {}, stream.tell()
+    for key in keys:
+        storage = machine.storages[key]
+        if position + 8 + storage.nbytes > file.size:
+            raise EOFError
+        stream.seek(position)
+        if int.from_bytes(stream.read(8), "little") * storage.dtype.itemsize != storage.nbytes:
+            raise ValueError(f"the storage at byte {position} is not of its stated size; download it again")
+        starts[key] = position + 8
+        position += 8 + storage.nbytes
+    return _tensors(state, lambda window: (file, starts[window.storage.key]))
 
 
-def _load(torch: Any, stream: BinaryIO, device: object) -> Mapping[str, Any]:
-    stream.seek(0)
-    state = torch.load(stream, map_location=device, weights_only=True)
-    if not isinstance(state, Mapping):
-        raise LoaderError("it holds no dict of tensors")
+def _archive(file: File, stream: BinaryIO) -> dict[str, LazyTensor]:
+    rationed = _Rationed(stream)
+    with zipfile.ZipFile(cast(BinaryIO, rationed)) as archive:
+        rationed.lift(file.size)
+        members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+        if "data.pkl" not in members or "constants.pkl" in members:
+            raise ValueError("it is an archive that torch.save did not write")
+        if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members.values()):
+            raise ValueError("it is compressed by a method that torch does not read")
+        data = _small(archive, members["data.pkl"])
+        machine = TorchMachine(io.BytesIO(data), len(data))
+        state = machine.run()
+        records = {key: _record(members, storage) for key, storage in machine.storages.items()}
+        swapped = "byteorder" in members and _small(archive, members["byteorder"]) == b"big"
+        if not swapped and all(record.compress_type == zipfile.ZIP_STORED for record in records.values()):
+            starts = {key: _start(file, stream, record) for key, record in records.items()}
+            return _tensors(state, lambda window: (file, starts[window.storage.key]))
+
+        @cache  # tensors that share a storage share a source too, which is how tied weights are recognized
+        def unpacked(key: str, width: int) -> Array:
+            if len(data := archive.read(records[key])) != records[key].file_size:
+                raise EOFError
+            return raw(np.frombuffer(data, f"u{width}").byteswap()) if width > 1 else np.frombuffer(data, BYTE)
+
+        def in_memory(window: Window) -> tuple[Source, int]:
+            width = window.dtype.itemsize // (2 if window.dtype.kind == "c" else 1)
+            return unpacked(window.storage.key, width if swapped else 1), 0
+
+        log.warning("%s is compressed or big-endian, so it is read into memory whole", file.path)
+        return _tensors(state, in_memory)
+
+
+class _Rationed:
+    """A stream that refuses a long read. `zipfile` reads and parses whatever directory an archive claims to have."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self._size: int | None = None
+
+    def lift(self, size: int) -> None:
+        """Allow any read within the file's size."""
+        self._size = size
+
+    def read(self, count: int = -1) -> bytes:
+        if self._size is None and count > _MOST_DIRECTORY_BYTES:
+            raise ValueError(f"its list of members has {count} bytes, and the limit is {_MOST_DIRECTORY_BYTES}")
+        return self._stream.read(min(count, self._size or count))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _small(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    if member.file_size > MOST_BYTES:
+        raise ValueError(f"{member.filename:.200} has {member.file_size} bytes, and the limit is {MOST_BYTES}")
+    with archive.open(member) as stream:
+        return stream.read(MOST_BYTES + 1)
+
+
+def _record(members: dict[str, zipfile.ZipInfo], storage: Storage) -> zipfile.ZipInfo:
+    record = members.get(f"data/{storage.key}")
+    if record is None or record.file_size < storage.nbytes:
+        raise ValueError(f"it lacks the {storage.nbytes} bytes of storage {storage.key:.200}; download it again")
+    return record
+
+
+def _start(file: File, stream: BinaryIO, record: zipfile.ZipInfo) -> int:
+    stream.seek(record.header_offset)
+    signature, name, padding = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
+    start: int = record.header_offset + _LOCAL_HEADER.size + name + padding
+    if signature != b"PK\3\4" or start + record.file_size > file.size:
+        raise zipfile.BadZipFile(f"{record.filename:.200} is not where the archive says")
+    return start
+
+
+def _tensors(state: Any, locate: _Locate) -> dict[str, LazyTensor]:
+    if not isinstance(state, dict):
+        raise ValueError("it holds no dict of tensors")
     for name, value in state.items():
-        if not isinstance(name, str) or not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-            raise LoaderError(f"{name} is not a dense tensor, and only a flat dict of them is admitted")
-    return state
+        if not isinstance(value, Window):
+            raise ValueError(f"{name} is not a dense tensor, and only a flat dict of them is admitted")
+    return {name: _tensor(name, window, *locate(window)) for name, window in state.items()}
 
 
-def _load_legacy(torch: Any, stream: BinaryIO) -> Mapping[str, Any]:
-    """Before torch 1.6: five pickles, of which the last lists the storages that follow.
-
-    A storage that is not listed, torch leaves as whatever its memory held before.
-    """
-    storages = []
-
-    def keep(storage: Any, _device: str) -> Any:
-        storages.append(storage)
-        return storage
-
-    state = _load(torch, stream, keep)
-    stream.seek(0)
-    for _ in range(5):
-        listed = {value for _, value, _ in pickletools.genops(stream) if isinstance(value, str)}
-    if len(listed) != len(storages):
-        raise LoaderError(f"it needs {len(storages)} storages and holds {len(listed)}; download it again")
-    return state
+def _tensor(name: str, window: Window, source: Source, start: int) -> LazyTensor:
+    view = View(source, start + window.offset, window.shape, window.dtype, window.strides)
+    if not view.nbytes:
+        return View(source, start, window.shape, window.dtype)
+    if window.offset + view.extent > window.storage.nbytes:
+        raise ValueError(f"{name} reaches beyond the {window.storage.nbytes} bytes of its storage")
+    if view.is_verbatim:
+        view = View(source, view.offset, view.shape, view.dtype)
+    if not (window.negated or window.conjugated):
+        return view
+    if view.dtype.kind == "b":
+        raise TypeError
+    return compute(partial(_resolve, view, window), [view], [(view.shape, view.dtype)], scratch=0)[0]
 
 
-def _in_memory(torch: Any, state: Mapping[str, Any]) -> dict[str, LazyTensor]:
-    """Tensors that share a storage share a source too, which is how tied weights are recognized."""
-    sources: dict[int, Source] = {}
-    tensors = {}
-    for name, tensor in state.items():
-        storage = tensor.untyped_storage()
-        source = sources.setdefault(storage.data_ptr(), torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
-        tensors[name] = _view(name, tensor, source, 0, storage.nbytes())
-    return tensors
-
-
-def _view(name: str, tensor: Any, source: Source, start: int, size: int) -> LazyTensor:
-    """A tensor whose storage is the `size` bytes of `source` from `start` on."""
-    try:
-        dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
-    except TypeError:
-        raise LoaderError(f"{name} has type {tensor.dtype}, which NumPy cannot hold") from None
-    skipped = tensor.storage_offset() * dtype.itemsize
-    strides = None if tensor.is_contiguous() else tuple(stride * dtype.itemsize for stride in tensor.stride())
-    view = View(source, start + skipped, checked_shape(tuple(tensor.shape), dtype), dtype, strides)
-    if view.nbytes and skipped + view.extent > size:
-        raise LoaderError(f"{name} reaches beyond the {size} bytes of its storage")
-    return view
+def _resolve(stored: View, window: Window, filler: Filler, out: Array) -> None:
+    """torch negates and conjugates lazily, and saves the values from before with a flag."""
+    filler.fill(stored, out)
+    if window.conjugated and out.dtype.kind == "c":
+        np.conjugate(out, out=out)
+    if window.negated:
+        np.negative(out, out=out)
