@@ -50,9 +50,10 @@ def test_packed_and_dequantized_values_are_the_packages_however_they_are_cut(tmp
 def test_large_tensors_are_dequantized_in_tiles(tmp_path, monkeypatch, shape):
     monkeypatch.setattr(gguf_values, "_TILE", 512)
     data, packed = one_tensor(tmp_path, Type.Q4_0, *shape)
-    values = fd.dequantize(packed, "float16")
+    values = fd.dequantize(packed, "bfloat16")  # random scales would overflow float16
     assert max(view.nbytes for view in values.views()) <= 2 * 512
-    np.testing.assert_array_equal(values.numpy(), gguf.dequantize(data, Type.Q4_0).astype(np.float16))
+    expected = gguf.dequantize(data, Type.Q4_0).astype(values.dtype)
+    np.testing.assert_array_equal(values.numpy().astype(np.float32), expected.astype(np.float32))
 
 
 def test_plain_types(tmp_path):

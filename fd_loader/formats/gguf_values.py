@@ -9,8 +9,9 @@ from functools import cache, partial
 import numpy as np
 
 from fd_loader.errors import LoaderError
+from fd_loader.io.forks import imported
 from fd_loader.io.memory import Array
-from fd_loader.tensor.blocks import BlockType, block_type, check_rows
+from fd_loader.tensor.blocks import NARROW_FLOATS, BlockType, block_type, check_rows
 from fd_loader.tensor.copying import copy
 from fd_loader.tensor.dtypes import BYTE, FLOAT32, DType
 from fd_loader.tensor.filler import Filler
@@ -24,6 +25,8 @@ def dequantized(tensor: LazyTensor, dtype: DType = FLOAT32) -> LazyTensor:
     """A packed tensor's values, lazily. Any other tensor is left alone."""
     if not (block := block_type(tensor.dtype)):
         return tensor
+    if block in NARROW_FLOATS:
+        raise LoaderError(f"{block.name} is no GGUF type, and means nothing without its scales; load it packed")
     check_rows(tensor)
     return _tiled(tensor, block, dtype)
 
@@ -43,13 +46,15 @@ def _tiled(packed: LazyTensor, block: BlockType, dtype: DType) -> LazyTensor:
 def _unpack(decode: Callable[[Array], Array], packed: LazyTensor, filler: Filler, out: Array) -> None:
     blocks = filler.fetch(packed)
     rows = blocks.reshape(-1, math.gcd(blocks.size, _BLOCKS_IN_ROW))
-    copy(decode(rows.view(BYTE)).reshape(out.shape), out)
+    with np.errstate(over="ignore"):  # the format defines its values in float32, infinite ones too
+        values = decode(rows.view(BYTE))
+    copy(values.reshape(out.shape), out)
 
 
 @cache
 def _decoder(block: BlockType) -> Callable[[Array], Array]:
     try:
-        import gguf
+        gguf = imported("gguf")
     except ImportError:
         raise LoaderError(f"dequantizing {block.name} needs the extra `fd_loader[gguf]`") from None
     try:

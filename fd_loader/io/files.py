@@ -1,22 +1,24 @@
-"""A file as it was when its header was read."""
+"""A file as it was when its header was read, and the plain ways of opening one."""
 
 from __future__ import annotations
 
+import errno
 import os
 import resource
 import stat
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from fd_loader.errors import LoaderError, os_errors
 
 _PATIENCE = 0.002  # seconds in all, and an eighth of that for each file
 _VISITORS = 32
+_TAIL = 512
 _T = TypeVar("_T")
 
 
@@ -28,22 +30,16 @@ class File:
     stat: os.stat_result
     checksummed: bool = False
     """Whoever reads it verifies the bytes, so its stat need not vouch for them."""
+    tail: bytes = field(default=b"", repr=False)
+    """Its last bytes."""
+    faults: list[str] = field(default_factory=list, repr=False)
+    """Why it must not be read, although its header is sound."""
+    reader: Callable[[Path], Mapping[str, Any]] | None = field(default=None, repr=False)
+    """Lists its tensors again, for an error that has no other way to name one."""
 
     @property
     def size(self) -> int:
         return self.stat.st_size
-
-    def check_unchanged(self, now: os.stat_result | None = None) -> None:
-        """Against an open descriptor's status, or else against whatever has the file's name now."""
-        if now is None:
-            with os_errors("read", self.path):
-                now = self.path.stat()
-        if not self.checksummed and _version(now) != _version(self.stat):
-            raise LoaderError(f"{self.path} was changed or replaced after the checkpoint was opened; open it again")
-
-
-def _version(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def most_open(wanted: int) -> int:
@@ -77,11 +73,25 @@ def _in_threads(visit: Callable[[Path], _T], paths: list[Path]) -> list[_T]:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[tuple[File, BinaryIO]]:
+def opened(path: Path, reader: Callable[[Path], Mapping[str, Any]] | None = None) -> Iterator[tuple[File, BinaryIO]]:
     """Open a file to read its header, without the kernel reading ahead into weights that we may not want."""
     with os_errors("read", path):
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would block
             raise LoaderError(f"{path} is not a regular file")
         with path.open("rb") as stream:
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-            yield File(path.absolute(), os.fstat(stream.fileno())), stream
+            status = os.fstat(stream.fileno())
+            tail = os.pread(stream.fileno(), _TAIL, max(0, status.st_size - _TAIL))
+            yield File(path.absolute(), status, tail=tail, reader=reader), stream
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # network and FUSE file systems may have no way to flush a folder
+            raise
+    finally:
+        os.close(descriptor)

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fd_loader.io.forks import after_fork
 from fd_loader.io.libc import PAGE
 
 Array = NDArray[Any]
@@ -64,6 +65,7 @@ class Allocator:
         self._spare: dict[int, list[_Region]] = {}
         self._spare_bytes = 0
         self._spare_limit = spare
+        after_fork(self, Allocator._renew)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
@@ -95,6 +97,10 @@ class Allocator:
             self._arena = None
             self._trim(0)
 
+    def _renew(self) -> None:
+        self._lock = threading.RLock()
+        self._arena = None
+
     def _carve(self, size: int) -> _Region:
         if size > _ARENA // 4:
             return _huge_pages(size), 0
@@ -104,7 +110,7 @@ class Allocator:
         return self._arena, self._used - size
 
     def _release(self, region: _Region, size: int) -> None:
-        # Waiting could deadlock a forked child, whose copy of the lock may belong to a thread that it lacks.
+        # Any thread may drop an array, at any point, so it does not wait.
         if size > self._spare_limit or not self._lock.acquire(blocking=False):
             region[0].madvise(mmap.MADV_DONTNEED, region[1], size)
             return

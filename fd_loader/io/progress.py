@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from fd_loader.io.forks import imported
+
 Advance = Callable[[int], object]
 Progress = bool | Advance | None
 """True or False shows or hides the bar, and None shows it on a node's first rank. A function replaces the bar."""
@@ -27,9 +29,7 @@ def reporting(progress: Progress, label: str, total: int) -> Iterator[Advance]:
         yield lambda count: None
         return
 
-    from tqdm import tqdm
-
-    class Bar(tqdm):  # type: ignore[misc]
+    class Bar(imported("tqdm").tqdm):  # type: ignore[misc]
         monitor_interval = 0  # the monitor is a thread that outlives the bar
 
     Bar.set_lock(lock := threading.RLock())

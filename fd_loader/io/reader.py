@@ -16,12 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from fd_loader.errors import LoaderError
+from fd_loader.errors import LoaderError, os_errors
 from fd_loader.io.files import File, most_open
 from fd_loader.io.huge_cache import HUGE_PAGE, cache_huge_page
 from fd_loader.io.libc import PAGE, Mapping
 from fd_loader.io.memory import Allocator, Array, Buffers, address, in_huge_pages
 from fd_loader.io.speedometer import Speedometer
+from fd_loader.io.vigil import Vigil
 
 Observer = Callable[[File, int, Array], None]
 """Called on the reading thread with the file, the offset and the bytes of each finished read."""
@@ -34,11 +35,11 @@ _BOUNCE = 1 << 20  # the most that FUSE takes as one request; sixteen in flight 
 class _Handle:
     """A file's descriptors. They close with the last reference, so eviction never pulls one from under a read."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, vigil: Vigil) -> None:
         with ExitStack() as resources:
             self.buffered = os.open(file.path, os.O_RDONLY)
             resources.callback(os.close, self.buffered)
-            file.check_unchanged(os.fstat(self.buffered))
+            vigil.check(file, os.fstat(self.buffered))
             os.posix_fadvise(self.buffered, 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead into other ranks' bytes
             self.mapping = Mapping(self.buffered, file.size)
             resources.callback(self.mapping.close)
@@ -49,7 +50,7 @@ class _Handle:
                 self.direct = None
             else:
                 resources.callback(os.close, self.direct)
-                file.check_unchanged(os.fstat(self.direct))
+                vigil.check(file, os.fstat(self.direct))
             self.close = weakref.finalize(self, resources.pop_all().close)
 
 
@@ -61,11 +62,11 @@ class Reader:
         """Whether the latest large read was not in the page cache."""
         self.wanted: Callable[[File, int, int], bool] = lambda file, start, stop: False
         """Whether the load will read all the bytes from `start` to `stop`."""
+        self.vigil = Vigil()
         self._observer = observer
         self._lock = threading.Lock()
         self._recent: dict[File, _Handle] = {}
         self._alive: weakref.WeakSet[_Handle] = weakref.WeakSet()
-        self._touched: set[File] = set()
         self._most_open = most_open(64)
         self._storage = Speedometer()
         self._bounce = Buffers(allocator, _BOUNCE)
@@ -103,10 +104,11 @@ class Reader:
         except OSError as error:
             raise _unreadable(file, start, error) from error
 
-    def check_unchanged(self) -> None:
-        """Refuse a load during which one of its files was rewritten: it may have mixed old and new bytes."""
-        for file in self._touched:
-            file.check_unchanged()
+    def confirm(self, file: File) -> None:
+        """Refuse what was read so far if the file has changed. A write moves its times before it moves any byte."""
+        handle = self._recent.get(file)
+        with os_errors("read", file.path):
+            self.vigil.check(file, os.fstat(handle.buffered) if handle else None)
 
     def close(self) -> None:
         handles = list(self._alive)  # or they would close in finalizers, which swallow a Ctrl-C
@@ -120,10 +122,8 @@ class Reader:
             if file not in self._recent:
                 if len(self._recent) >= self._most_open:
                     del self._recent[next(iter(self._recent))]
-                self._recent[file] = handle = _Handle(file)
+                self._recent[file] = handle = _Handle(file, self.vigil)
                 self._alive.add(handle)
-                if not file.checksummed:
-                    self._touched.add(file)
             return self._recent[file]
 
     def _is_cold(self, handle: _Handle, offset: int, size: int) -> bool:
@@ -174,9 +174,9 @@ def read_once(file: File, offset: int, out: Array) -> None:
         descriptor = os.open(file.path, os.O_RDONLY)
         try:
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-            file.check_unchanged(os.fstat(descriptor))
+            (vigil := Vigil()).check(file, os.fstat(descriptor))
             _read_buffered(descriptor, file, offset, out)
-            file.check_unchanged(os.fstat(descriptor))
+            vigil.check(file, os.fstat(descriptor))
         finally:
             os.close(descriptor)
     except OSError as error:

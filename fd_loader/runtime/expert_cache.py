@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fd_loader.errors import LoaderError
+from fd_loader.io.forks import after_fork
 from fd_loader.planning.by_expert import Key
 
 ExpertWeights = dict[str, Any]
@@ -52,6 +53,7 @@ class ExpertCache:
         self._prefetching = False
         self._fetching = 0
         self._closed = False
+        after_fork(self, ExpertCache._renew)
 
     def stats(self) -> ExpertStats:
         with self._changed:
@@ -78,7 +80,7 @@ class ExpertCache:
     def release(self, key: Key) -> None:
         with self._changed:
             if entry := self._entries.get(key):  # closing drops even those in use
-                entry.users -= 1
+                entry.users = max(0, entry.users - 1)  # a fork forgets the uses under way
                 self._resume()
 
     def prefetch(self, keys: Sequence[Key]) -> None:
@@ -103,6 +105,16 @@ class ExpertCache:
             self._changed.wait_for(lambda: not self._prefetching and not self._fetching)
             self._entries.clear()
             self._stats.resident_bytes = 0
+
+    def _renew(self) -> None:
+        """Keep the experts that had arrived. The threads that were fetching or using others are gone."""
+        self._changed = threading.Condition()
+        self._entries = OrderedDict(
+            (key, _Entry(e.weights)) for key, e in self._entries.items() if e.weights is not None
+        )
+        self._stats.resident_bytes = sum(self._sizes[key] for key in self._entries)
+        self._wanted.clear()
+        self._prefetching, self._fetching = False, 0
 
     def _check_open(self) -> None:
         if self._closed:

@@ -14,14 +14,16 @@ import numpy as np
 
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
 from fd_loader.errors import LoaderError
+from fd_loader.io.files import File
+from fd_loader.io.forks import after_fork
 from fd_loader.io.memory import Allocator
+from fd_loader.io.vigil import Vigil
 from fd_loader.layouts import checkpoint as checkpoint_layout
 from fd_loader.planning.by_expert import Key, by_expert
 from fd_loader.planning.share import Share
 from fd_loader.runtime import paddle_side
 from fd_loader.runtime.expert_cache import ExpertCache, ExpertStats, ExpertWeights
-from fd_loader.runtime.filling import fill
-from fd_loader.runtime.loading import Named, deliver, deliverable, load, place_of
+from fd_loader.runtime.loading import Named, deliver, deliverable, fill_jobs, load, place_of
 from fd_loader.runtime.targets import match
 from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.filler import Filler
@@ -67,11 +69,8 @@ class ExpertStore:
         self._framework = framework
         self._place = place_of(framework, device)
         self._threads = positive("threads", threads, THREADS)
-        self._pool = ThreadPoolExecutor(self._threads, "fd_loader")
-        # An evicted expert's pages go to the next one.
-        self._filler = Filler(allocator=Allocator(spare=2 * largest), pool=self._pool)
-        fetch = partial(_fetch, named, self._filler, framework, self._place, self._threads)
-        self._cache = ExpertCache(self.sizes, self.budget, fetch)
+        self._fetcher = _Fetcher(named, framework, self._place, self._threads, largest)
+        self._cache = ExpertCache(self.sizes, self.budget, self._fetcher)
 
     @cached_property
     def dense(self) -> dict[str, Any]:
@@ -123,7 +122,7 @@ class ExpertStore:
         for key, expert in self._experts.items():
             self.attach_expert(modules[expert.prefix], *key)
         with Filler() as filler:
-            fill([job for job in jobs if job[0] in self._dense], filler, self._threads, None)
+            fill_jobs([job for job in jobs if job[0] in self._dense], filler, self._threads, None)
 
     def attach_expert(self, module: Any, layer: int, expert: int) -> None:
         """Make a layer borrow this expert's weights for each call. Between calls its parameters have no memory."""
@@ -143,9 +142,7 @@ class ExpertStore:
     def close(self) -> None:
         """Stop prefetching, drop the experts and close the files. Tensors that were handed out stay valid."""
         self._cache.close()
-        self._pool.shutdown()
-        self._filler.reader.close()
-        self._filler.allocator.close()
+        self._fetcher.close()
 
     def __enter__(self) -> ExpertStore:
         return self
@@ -180,7 +177,8 @@ class _Borrowing:
         self._forward: Callable[..., Any] = forward
         self._parameters = parameters
         self._use = use
-        self._turn = threading.RLock()  # one call's end must not take the weights from under another thread's
+        self._new_turn()
+        after_fork(self, _Borrowing._new_turn)
         self._vacate()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -192,16 +190,45 @@ class _Borrowing:
             finally:
                 self._vacate()
 
+    def _new_turn(self) -> None:
+        self._turn = threading.RLock()  # one call's end must not take the weights from under another thread's
+
     def _vacate(self) -> None:
         for parameter in self._parameters.values():
             paddle_side().vacate(parameter)
 
 
-def _fetch(
-    named: Mapping[Key, Named], filler: Filler, framework: str, place: Any, threads: int, key: Key
-) -> ExpertWeights:
-    weights = deliver(named[key], filler, framework, place, threads, progress=False)
-    # Files stay open for the store's life, so each fetch checks that its own were not rewritten meanwhile.
-    for file in {file for file, _ in file_views(tensor for _, tensor in named[key])}:
-        file.check_unchanged()
-    return weights
+class _Fetcher:
+    """Reads one expert at a call, with threads, files and memory that last as long as the store."""
+
+    def __init__(self, named: Mapping[Key, Named], framework: str, place: Any, threads: int, largest: int) -> None:
+        self._named = named
+        self._framework = framework
+        self._place = place
+        self._threads = threads
+        self._spare = 2 * largest  # an evicted expert's pages go to the next one
+        self._vigil = Vigil()
+        self._vigil.watch(file for key in named for file in self._files(key))
+        self._start()
+        after_fork(self, _Fetcher._start)
+
+    def __call__(self, key: Key) -> ExpertWeights:
+        try:
+            weights = deliver(self._named[key], self._filler, self._framework, self._place, self._threads, False)
+        except LoaderError as error:  # its tensors' names are the same as every other expert's
+            raise LoaderError(f"expert {key[1]} of layer {key[0]}: {error}") from error
+        for file in self._files(key):  # they stay open, so only their names show that they were replaced
+            self._vigil.check(file)
+        return weights
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        self._filler.close()
+
+    def _start(self) -> None:
+        self._pool = ThreadPoolExecutor(self._threads, "fd_loader")
+        self._filler = Filler(allocator=Allocator(self._spare), pool=self._pool)
+        self._filler.reader.vigil = self._vigil
+
+    def _files(self, key: Key) -> set[File]:
+        return {file for file, _ in file_views(tensor for _, tensor in self._named[key])}

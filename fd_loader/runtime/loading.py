@@ -12,12 +12,13 @@ from fd_loader.io.progress import Progress, reporting
 from fd_loader.io.reader import Observer
 from fd_loader.runtime import paddle_side
 from fd_loader.runtime.filling import fill
-from fd_loader.runtime.targets import match
+from fd_loader.runtime.targets import Job, match
 from fd_loader.tensor.blocks import as_bytes, block_type
 from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.order import in_order
-from fd_loader.tensor.pipeline import Pipeline
+from fd_loader.tensor.overflow import naming_overflows
+from fd_loader.tensor.pipeline import MEMORY_LIMIT, Pipeline
 
 Named = Sequence[tuple[str, LazyTensor]]
 
@@ -44,7 +45,13 @@ def stream(
 
     def pairs() -> Generator[tuple[str, Any], None, None]:
         total = sum(tensor.nbytes for _, tensor in named)
-        with filler, reporting(progress, "Loading", total) as advance, closing(pipeline.in_order()) as batches:
+        with (
+            filler,
+            naming_overflows(named),
+            reporting(progress, "Loading", total) as advance,
+            closing(pipeline.in_order()) as batches,
+        ):
+            filler.watch([tensor for _, tensor in named], memory_limit or MEMORY_LIMIT)  # the consumer sets the pace
             for batch in batches:
                 advance(batch.nbytes)
                 yield from zip(batch.keys, map(wrap, batch.arrays), strict=True)
@@ -87,7 +94,7 @@ def load_into(
     """
     matched = match(target, in_order(tensors))
     with Filler() as filler:
-        fill(matched, filler, threads, progress, upload)
+        fill_jobs(matched, filler, threads, progress, upload)
 
 
 def deliverable(named: Named, framework: str) -> Named:
@@ -117,9 +124,17 @@ def deliver(
         jobs = [(name, tensor, filler.empty_like(tensor)) for name, tensor in named]
     else:
         jobs = [(name, tensor, paddle_side().empty(name, tensor.shape, tensor.dtype, place)) for name, tensor in named]
-    fill(jobs, filler, threads, progress, upload)
+    fill_jobs(jobs, filler, threads, progress, upload)
     wrap = _wrapper(framework) if place is None else _same
     return {name: wrap(out) for name, _, out in jobs}
+
+
+def fill_jobs(
+    jobs: Sequence[Job], filler: Filler, threads: int | None, progress: Progress, upload: str | None = None
+) -> None:
+    filler.watch([tensor for _, tensor, _ in jobs])
+    with naming_overflows(job[:2] for job in jobs):
+        fill(jobs, filler, threads, progress, upload)
 
 
 def _same(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""GGML's block types, as dtypes whose element is one whole block.
+"""GGML's block types and safetensors' floats of under a byte, as dtypes whose element is one whole block.
 
 A `Q4_0` matrix of `[out, in]` values has shape `(out, in // 32)`. No index falls inside a block, so no cut can.
 """
@@ -55,11 +55,13 @@ BLOCK_TYPES = (
     BlockType("NVFP4", 40, 64, 36),
     BlockType("Q1_0", 41, 128, 18),
 )
-_BY_FIELDS = {block.dtype.names: block for block in BLOCK_TYPES}
+NARROW_FLOATS = (BlockType("F4", -1, 2, 1), BlockType("F6_E2M3", -1, 4, 3), BlockType("F6_E3M2", -1, 4, 3))
+"""Not GGUF's. Like FP8, they mean nothing without scales that are stored apart."""
+_BY_FIELDS = {block.dtype.names: block for block in (*BLOCK_TYPES, *NARROW_FLOATS)}
 
 
 def block_type(dtype: DType) -> BlockType | None:
-    """The block type of a packed GGUF tensor's dtype, and None for any other dtype."""
+    """The block type of a packed tensor's dtype, and None for any other dtype."""
     return _BY_FIELDS.get(dtype.names)
 
 

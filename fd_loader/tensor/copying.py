@@ -2,41 +2,45 @@
 
 from __future__ import annotations
 
-import threading
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
+from fd_loader.io.forks import imported
 from fd_loader.io.memory import Array
 from fd_loader.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from fd_loader.tensor.overflow import check_cast
 
 _KERNELS_FROM = 1 << 15  # elements of a matrix; small models never pay for importing Numba
 _BITS_FROM = 1 << 10
 _CONVERTIBLE = (BFLOAT16, FLOAT16, FLOAT32)
 _BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
-_importing = threading.Lock()
 
 
 @cache
 def compiled(module: str) -> Any:
-    """One of this package's Numba modules, on first use. Numba's own import breaks if two threads start it at once."""
-    with _importing:
-        return import_module(f"fd_loader.{module}")
+    """One of this package's Numba modules, on first use."""
+    return imported(f"fd_loader.{module}")
 
 
 def copy(source: Array, out: Array) -> None:
-    """`out[...] = source`."""
+    """`out[...] = source`, unless a cast overflows."""
     size = source.size
     if size >= _KERNELS_FROM and _copy_with_kernels(source, out):
         return
-    if size >= _BITS_FROM and source.dtype == out.dtype and (bits := _BITS.get(out.itemsize)):
-        source, out = source.view(bits), out.view(bits)  # ml_dtypes' types are copied one element at a time
-    out[...] = source
+    if source.dtype != out.dtype:
+        with np.errstate(over="ignore", invalid="ignore"):
+            out[...] = source
+            check_cast(source, out)
+    elif size >= _BITS_FROM and (bits := _BITS.get(out.itemsize)):
+        out.view(bits)[...] = source.view(bits)  # ml_dtypes' types are copied one element at a time
+    else:
+        out[...] = source
 
 
 def _copy_with_kernels(source: Array, out: Array) -> bool:
+    """False if NumPy is to do the copy, or to do it again and find the value that overflowed."""
     cast = source.dtype != out.dtype
     if source.itemsize > 4 or (cast and not (source.dtype in _CONVERTIBLE and out.dtype in _CONVERTIBLE)):
         return False
@@ -55,10 +59,12 @@ def _copy_with_kernels(source: Array, out: Array) -> bool:
     for index in np.ndindex(out.shape[:-2]):
         matrix, window = source[index], out[index]
         if read_along == write_along:
-            kernels.convert(matrix, window)
+            if not kernels.convert(matrix, window):
+                return False
         elif cast:
             converted = np.empty(matrix.T.shape, out.dtype)
-            kernels.convert(matrix.T, converted)
+            if not kernels.convert(matrix.T, converted):
+                return False
             kernels.transpose(converted, window)
         else:
             kernels.transpose(matrix.T, window)

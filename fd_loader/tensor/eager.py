@@ -9,6 +9,7 @@ from fd_loader.io.memory import Allocator, Array, MiB, raw
 from fd_loader.io.reader import read_once
 from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor, View
+from fd_loader.tensor.overflow import naming_overflows
 from fd_loader.tensor.pipeline import Pipeline
 
 _ALONE = MiB  # one thread fills a smaller tensor sooner than two
@@ -17,7 +18,7 @@ _ALONE = MiB  # one thread fills a smaller tensor sooner than two
 def read(tensors: Sequence[LazyTensor]) -> list[Array]:
     if len(tensors) == 1 and tensors[0].nbytes < _ALONE:
         return [_read_small(tensors[0])]
-    with Filler() as filler:
+    with naming_overflows(()), Filler() as filler:
         arrays = [filler.empty_like(tensor) for tensor in tensors]
         Pipeline(zip(arrays, tensors, strict=True), filler, allocate=lambda batch: batch.keys).run()
     return arrays
@@ -28,5 +29,5 @@ def _read_small(tensor: LazyTensor) -> Array:
         out = Allocator().empty(tensor.shape, tensor.dtype)
         read_once(tensor.source, tensor.offset, raw(out))
         return out
-    with Filler() as filler:
+    with naming_overflows(()), Filler() as filler:
         return filler.fetch(tensor)

@@ -5,17 +5,20 @@ from __future__ import annotations
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import Executor
 from operator import itemgetter
 from types import TracebackType
+
+import numpy as np
 
 from fd_loader.io.files import File
 from fd_loader.io.memory import Allocator, Array, Buffers, MiB, raw
 from fd_loader.io.reader import Observer, Reader
 from fd_loader.tensor.copying import copy
 from fd_loader.tensor.footprint import Footprint
-from fd_loader.tensor.lazy import LazyTensor, View
+from fd_loader.tensor.lazy import LazyTensor, View, file_views
+from fd_loader.tensor.overflow import CastOverflowError
 from fd_loader.tensor.pieces import PIECE, Piece, pieces
 from fd_loader.tensor.sources import Computation, Output
 
@@ -23,6 +26,7 @@ _SMALL = 512 << 10  # views below this share a request with their neighbours in 
 _BRIEF = 128 << 10  # a shorter copy keeps the GIL: winning it back from sixteen threads would take longer
 _NEAR = 256  # bytes between neighbours; a pickle puts about this much between its arrays
 _KEPT = 96 * MiB
+_LONG = 256 * MiB
 
 
 class Filler:
@@ -44,12 +48,23 @@ class Filler:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object, trace: TracebackType | None) -> None:
+        try:
+            if kind is None:
+                self.reader.vigil.check_all()
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self.reader.vigil.close()
         self.reader.close()
         self.allocator.close()
         self._staging.clear()
         self._kept.clear()
-        if kind is None:
-            self.reader.check_unchanged()
+
+    def watch(self, tensors: Collection[LazyTensor], beyond: int = _LONG) -> None:
+        """Have these tensors' files watched, if they come to enough bytes for a long load."""
+        if sum(tensor.nbytes for tensor in tensors) > beyond:
+            self.reader.vigil.watch(file for file, _ in file_views(tensors))
 
     def expect(self, tensors: Iterable[LazyTensor]) -> None:
         """Say what is about to be filled, which lets a read fetch its neighbours' bytes with its own."""
@@ -68,7 +83,7 @@ class Filler:
         self.fill_pieces(pieces(tensor, out))
 
     def fill_pieces(self, work: Iterable[Piece]) -> None:
-        small: defaultdict[File, list[tuple[int, int, Piece]]] = defaultdict(list)
+        spans: defaultdict[File, list[tuple[int, int, Piece]]] = defaultdict(list)
         for piece in work:
             view, out = piece
             source = view.source
@@ -76,25 +91,29 @@ class Filler:
                 if isinstance(source, Output):
                     self._compute(source, view, out)
                 else:
-                    copy(view.over(source), out)
-            elif (extent := view.extent) < _SMALL:
-                small[source].append((view.offset, view.offset + extent, piece))
+                    _place(view, view.over(source), out)
             else:
-                self._read(source, view.offset, view.offset + extent, [piece])
-        for file, group in small.items():
-            self._read_small(file, group)
+                spans[source].append((view.offset, view.offset + view.extent, piece))
+        for file, group in spans.items():
+            self._read_spans(file, group)
+            self.reader.confirm(file)
 
-    def _read_small(self, file: File, spans: list[tuple[int, int, Piece]]) -> None:
+    def _read_spans(self, file: File, spans: list[tuple[int, int, Piece]]) -> None:
         spans.sort(key=itemgetter(0))
-        start = stop = spans[0][0]
+        start = stop = 0
         neighbours: list[Piece] = []
         for offset, end, piece in spans:
-            if offset > stop + _NEAR or end > start + PIECE:
-                self._read(file, start, stop, neighbours)
-                start, neighbours = offset, []
-            neighbours.append(piece)
-            stop = end if end > stop else stop
-        self._read(file, start, stop, neighbours)
+            if end - offset >= _SMALL:
+                self._read(file, offset, end, [piece])
+            elif neighbours and offset <= stop + _NEAR and end <= start + PIECE:
+                neighbours.append(piece)
+                stop = end if end > stop else stop
+            else:
+                if neighbours:
+                    self._read(file, start, stop, neighbours)
+                start, stop, neighbours = offset, end, [piece]
+        if neighbours:
+            self._read(file, start, stop, neighbours)
 
     def _read(self, file: File, start: int, stop: int, work: list[Piece]) -> None:
         """One request, straight into the destinations if they can take it as it lies."""
@@ -110,7 +129,7 @@ class Filler:
                 if plain and out.nbytes < _BRIEF:
                     raw(out).data[:] = staging.data[view.offset - start :][: out.nbytes]
                 else:
-                    copy(view.over(staging, start), out)
+                    _place(view, view.over(staging, start), out)
 
     def _compute(self, source: Output, view: View, out: Array) -> None:
         """Run a computation unless its result is kept from a run for another of its outputs, or another window."""
@@ -124,7 +143,7 @@ class Filler:
                     out.reshape(shape) if in_place and index == wanted else self.allocator.empty(shape, dtype)
                     for index, (shape, dtype) in enumerate(computation.outputs)
                 ]
-                computation.function(self, *outputs)
+                self._run(computation, view, outputs)
                 for index, output in enumerate(outputs):
                     if index != wanted:
                         self._keep((computation, index), output)
@@ -133,7 +152,15 @@ class Filler:
                 result = outputs[wanted]
             if view.nbytes // view.dtype.itemsize < result.size:
                 self._keep((computation, wanted), result)
-        copy(view.over(raw(result)), out)
+        _place(view, view.over(raw(result)), out)
+
+    def _run(self, computation: Computation, piece: View, outputs: list[Array]) -> None:
+        try:
+            with np.errstate(over="call", call=_refuse_overflow):  # in what the computation has NumPy work out
+                computation.function(self, *outputs)
+        except CastOverflowError as error:
+            error.piece = piece
+            raise
 
     def _take(self, key: tuple[Computation, int]) -> Array | None:
         with self._lock:
@@ -148,6 +175,18 @@ class Filler:
                 self._kept_bytes -= self._kept.pop(next(iter(self._kept))).nbytes
             self._kept[key] = result
             self._kept_bytes += result.nbytes
+
+
+def _place(piece: View, stored: Array, out: Array) -> None:
+    try:
+        copy(stored, out)
+    except CastOverflowError as error:
+        error.piece = piece
+        raise
+
+
+def _refuse_overflow(kind: str, flags: int) -> None:
+    raise CastOverflowError("a value that is computed from it overflows its type; use a type with a wider range")
 
 
 def _end_to_end(offset: int, work: list[Piece]) -> bool:

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numba.core import types
 from numpy.typing import NDArray
 
 from fd_loader.tensor.simd.compiling import inline, kernel
-from fd_loader.tensor.simd.floats import floats
+from fd_loader.tensor.simd.floats import floats, overflows
 from fd_loader.tensor.simd.matrices import LINE, Bits8, Bits16, Bits32, Matrix
 from fd_loader.tensor.simd.vectors import Vector
 
@@ -41,12 +42,15 @@ def transpose(source: NDArray[Any], out: NDArray[Any]) -> None:
         _transpose(items.of(source), window, side)
 
 
-def convert(source: NDArray[Any], out: NDArray[Any]) -> None:
-    """Fill `out` with `source`, rounded to nearest even. Each is bfloat16, float16 or float32."""
+def convert(source: NDArray[Any], out: NDArray[Any]) -> bool:
+    """Fill `out` with `source`, rounded to nearest even. Each is bfloat16, float16 or float32.
+
+    False if a finite value became infinite.
+    """
     if out.shape != source.shape:
         raise ValueError(f"cannot convert shape {source.shape} into {out.shape}")
     _check_writable(out)
-    _convert(floats(source), floats(out))
+    return not _convert(floats(source), floats(out))
 
 
 def _check_writable(out: NDArray[Any]) -> None:
@@ -131,12 +135,16 @@ def _zip_rounds(lines: list[Vector], halves: NDArray[Any]) -> list[Vector]:
 
 
 @kernel
-def _convert(source: Matrix, out: Matrix) -> None:
+def _convert(source: Matrix, out: Matrix) -> bool:
+    overflowed = False
     for row in range(source.rows):
         for column in range(0, source.columns, _CONVERT_LANES):
-            _convert_span(source, out, row, column)
+            overflowed |= _convert_span(source, out, row, column)
+    return overflowed
 
 
-@inline()
-def _convert_span(source: Matrix, out: Matrix, row: Vector, column: Vector) -> None:
-    out.store(row, column, source.load(row, column, _CONVERT_LANES, ragged=True), ragged=True)
+@inline(types.boolean)
+def _convert_span(source: Matrix, out: Matrix, row: Vector, column: Vector) -> Vector:
+    values = source.load(row, column, _CONVERT_LANES, ragged=True)
+    out.store(row, column, values, ragged=True)
+    return overflows(values, out).any()

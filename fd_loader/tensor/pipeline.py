@@ -5,6 +5,7 @@ Every load, stream, save and upload is this pipeline with its own `allocate` and
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from collections import deque
@@ -104,6 +105,7 @@ class Pipeline(Generic[K]):
         self._scratch = 0
         self._idle = 0
         self._stopped = False
+        self._process = os.getpid()
         self._error: BaseException | None = None
 
     def run(self) -> None:
@@ -122,7 +124,7 @@ class Pipeline(Generic[K]):
     def in_order(self) -> Generator[Batch[K], None, None]:
         """Filled batches. Each counts against the budget until the next is asked for."""
         queue: deque[Batch[K]] = deque()
-        self._queue = queue
+        self._queue, self._process = queue, os.getpid()
         try:
             with self._lock:
                 self._crew.start(self._work)
@@ -138,6 +140,8 @@ class Pipeline(Generic[K]):
                     self._ahead -= batch.nbytes
                     self._room.notify()
                 yield batch
+                if os.getpid() != self._process:
+                    raise LoaderError("this stream's threads stayed in the process that forked; start another stream")
                 with self._lock:
                     self._release(batch)
         finally:
@@ -234,7 +238,7 @@ class Pipeline(Generic[K]):
             self._crew.grow(self._work, cold=self._filler.reader.cold, coarse=task.size >= _COARSE * len(task.pieces))
 
     def _stop(self) -> None:
-        if sys.is_finalizing():  # daemon threads are frozen by now, perhaps with the lock
+        if sys.is_finalizing() or os.getpid() != self._process:  # the threads are gone, perhaps with the lock
             return
         with self._lock:
             self._stopped = True

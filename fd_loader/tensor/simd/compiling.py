@@ -18,6 +18,7 @@ from numba.core import types
 from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
+from fd_loader.io.forks import postponing_forks
 from fd_loader.tensor.simd.vectors import Vector
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -50,7 +51,16 @@ def kernel(function: Function) -> Function:
     dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
     with suppress(RuntimeError):  # no place is writable
         dispatcher._cache = _OptionalCache(function)
+    dispatcher._compile_for_args = _postponing_forks(dispatcher._compile_for_args)  # called for each new signature
     return cast(Function, dispatcher)
+
+
+def _postponing_forks(compile_for: Callable[..., Any]) -> Callable[..., Any]:
+    def guarded(*arguments: Any, **options: Any) -> Any:
+        with postponing_forks:
+            return compile_for(*arguments, **options)
+
+    return guarded
 
 
 def inline(returns: types.Type = types.void) -> Callable[[Callable[..., Vector | None]], Callable[..., Any]]:

@@ -64,12 +64,22 @@ _FLOAT_FORMATS: dict[np.dtype[Any], type[Matrix]] = {
     np.dtype(np.float32): Float32,
 }
 
+# As the bits of a float32: half-way from each format's largest value to the next power of two.
+_ROUNDED_TO_INFINITY: dict[type[Matrix], int] = {BFloat16: 0x7F7F8000, Float16: 0x477FF000}
+_INFINITY = 0x7F800000
+
 
 def floats(array: NDArray[Any]) -> Matrix:
     """Describe a 2-D array of bfloat16, float16 or float32, whose items are loaded and stored as float32."""
     if array.dtype not in _FLOAT_FORMATS:
         raise TypeError(f"expected bfloat16, float16 or float32, got {array.dtype}")
     return _FLOAT_FORMATS[array.dtype].of(array)
+
+
+def overflows(values: Vector, out: Matrix) -> Vector:
+    """A mask of the values that are finite, and would not be in `out`."""
+    least = _ROUNDED_TO_INFINITY.get(type(out), _INFINITY)
+    return abs(values).view(np.uint32) - least < _INFINITY - least  # smaller magnitudes wrap around
 
 
 def narrow_float(values: Vector, exponent: int, fraction: int) -> Vector:

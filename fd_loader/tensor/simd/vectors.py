@@ -66,6 +66,11 @@ class Vector:
     def select(self, if_true: Vector, if_false: Vector | float) -> Vector:
         return if_true._with(self.builder.select(self.value, if_true.value, if_true.broadcast(if_false).value))
 
+    def any(self) -> Vector:
+        """Whether a mask is true in some lane."""
+        bits = self.builder.bitcast(self.value, ir.IntType(self.lanes))
+        return self._with(self.builder.icmp_unsigned("!=", bits, bits.type(0)))
+
     def minimum(self, other: Vector | float) -> Vector:
         return (self < other).select(self, other)
 

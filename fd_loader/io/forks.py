@@ -1,0 +1,52 @@
+"""Surviving a fork. The child has only the thread that forked, so a lock that another one held is never released."""
+
+from __future__ import annotations
+
+import logging  # noqa: F401  Its hook must come before ours, to take its lock after ours: an import may need that.
+import os
+import sys
+import threading
+from abc import ABCMeta
+from collections.abc import Callable
+from functools import cached_property
+from importlib import import_module
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+_T = TypeVar("_T")
+
+postponing_forks = threading.RLock()
+"""Held around imports and compilations. Their locks are not ours to renew, so a fork waits for them to end."""
+
+_renewals: WeakKeyDictionary[Any, Callable[[Any], object]] = WeakKeyDictionary()
+
+
+def imported(module: str) -> Any:
+    """A module that is too slow, or too optional, to import before it is needed."""
+    with postponing_forks:  # which also keeps two threads from starting Numba's import at once, and breaking it
+        return import_module(module)
+
+
+def after_fork(owner: _T, renew: Callable[[_T], object]) -> None:
+    """Call `renew(owner)` in each child that is forked while the owner lives."""
+    _renewals[owner] = renew
+
+
+def _in_child() -> None:
+    postponing_forks.release()
+    for owner, renew in list(_renewals.items()):
+        renew(owner)
+    if sys.version_info < (3, 12):
+        _renew_cached_properties()
+
+
+def _renew_cached_properties() -> None:
+    """Before Python 3.12, each has one lock for all instances of its class."""
+    modules = [module for name, module in list(sys.modules.items()) if module and name.startswith("fd_loader.")]
+    for kind in {value for module in modules for value in vars(module).values() if type(value) in (type, ABCMeta)}:
+        for member in vars(kind).values():
+            if type(member) is cached_property:
+                vars(member)["lock"] = threading.RLock()
+
+
+os.register_at_fork(before=postponing_forks.acquire, after_in_parent=postponing_forks.release, after_in_child=_in_child)
