@@ -18,14 +18,17 @@ from fd_loader.formats import safetensors
 from fd_loader.formats.jsonfile import write_json
 from fd_loader.io.memory import Array, MiB
 from fd_loader.io.progress import Advance, Progress, reporting
+from fd_loader.io.stages import clear_abandoned
 from fd_loader.io.writer import check_space, creating, publishing
 from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.order import in_order
+from fd_loader.tensor.overflow import naming_overflows
 from fd_loader.tensor.pieces import slabs
 from fd_loader.tensor.pipeline import THREADS, Batch, Pipeline, positive
 
 SHARD_SIZE = 5 * 10**9
+_MOST_IN_SHARD = 100_000  # tensors; well within what a header may hold
 _IN_FLIGHT = 128 * MiB
 _COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 
@@ -59,12 +62,20 @@ def staging(folder: Path, size: int, label: str, progress: Progress = None) -> I
     A destination that holds weights already, or has no room, is refused before any work.
     """
     with os_errors("write", folder):
+        clear_abandoned(folder)
         names = os.listdir(folder) if folder.exists() else []
-        if taken := weight_files(names) + [name for name in names if name[:4] == "rank" and name[4:].isdecimal()]:
+        if taken := [name for name in names if _is_weights(name) or weight_files([name])]:
             raise LoaderError(f"{folder} holds weights already ({listing(taken, 3)}); choose another folder")
         check_space(folder, size)
-    with publishing(folder) as stage, reporting(progress, label, size) as advance, Filler() as filler:
+    with publishing(folder, _is_weights) as stage, reporting(progress, label, size) as advance, Filler() as filler:
         yield stage, filler, advance
+
+
+def _is_weights(name: str) -> bool:
+    """An index is not: it has to be in place before the files, to show which of them are missing."""
+    return (name[:4] == "rank" and name[4:].isdecimal()) or (
+        name.endswith(".safetensors") and bool(weight_files([name]))
+    )
 
 
 def copy_companions(source: Path, stage: Path, destination: Path) -> None:
@@ -90,6 +101,7 @@ def write_shards(
     stamp: str | None = "np",
 ) -> None:
     shards = _shards(named, positive("shard_size", shard_size, SHARD_SIZE))
+    filler.watch([tensor for _, tensor in named])
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
@@ -141,7 +153,7 @@ def write_file(
         advance(batch.nbytes)
 
     filler.expect(tensor for _, tensor in named)
-    with creating(path, header, size, filler.allocator) as writer:
+    with naming_overflows(named), creating(path, header, size, filler.allocator) as writer:
         Pipeline(located(), filler, allocate=allocate, finish=finish, threads=threads, memory_limit=_IN_FLIGHT).run()
 
 
@@ -149,7 +161,7 @@ def _shards(named: Named, limit: int) -> list[list[tuple[str, LazyTensor]]]:
     shards: list[list[tuple[str, LazyTensor]]] = [[]]
     size = 0
     for name, tensor in named:
-        if shards[-1] and size + tensor.nbytes > limit:
+        if shards[-1] and (size + tensor.nbytes > limit or len(shards[-1]) == _MOST_IN_SHARD):
             shards.append([])
             size = 0
         shards[-1].append((name, tensor))

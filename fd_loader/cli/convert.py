@@ -131,11 +131,11 @@ def _for_trtllm(checkpoint: Checkpoint, options: argparse.Namespace) -> _Outputs
         tensors = trtllm.tensors(share, dtype=dtype, embedding_axis=options.embedding_axis)
         outputs[Path(f"rank{rank}.safetensors")] = tensors
     config = engine_config(checkpoint.config, share.placement, dtype, options.embedding_axis)
-    if os.path.lexists(options.output / "config.json"):
-        raise LoaderError(
-            f"{options.output} has a config.json already, which is not overwritten; choose another folder"
-        )
     with staging(options.output, _total(*outputs.values()), "Converting") as (stage, filler, advance):
+        if os.path.lexists(options.output / "config.json"):
+            raise LoaderError(
+                f"{options.output} has a config.json already, which is not overwritten; choose another folder"
+            )
         write_json(stage / "config.json", config)
         for name, tensors in outputs.items():
             write_file(in_order(tensors), stage / name, filler, advance)

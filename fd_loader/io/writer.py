@@ -5,14 +5,15 @@ from __future__ import annotations
 import errno
 import os
 import shutil
-import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from fd_loader.errors import LoaderError, WriteError, os_errors
+from fd_loader.errors import WriteError, os_errors
+from fd_loader.io.files import sync
 from fd_loader.io.libc import PAGE, reserve
 from fd_loader.io.memory import Allocator, Array, MiB
+from fd_loader.io.stages import move_into, new_stage
 
 _BUFFER_STEP = 4 * MiB  # buffers of few sizes are reused more often
 
@@ -75,18 +76,6 @@ def creating(path: Path, header: bytes, size: int, allocator: Allocator) -> Iter
         writer.sync()
 
 
-def sync(path: Path) -> None:
-    """Flush a file, or a folder's list of names."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # network and FUSE file systems may have no way to flush a folder
-            raise
-    finally:
-        os.close(descriptor)
-
-
 def check_space(folder: Path, needed: int) -> None:
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if needed > (free := shutil.disk_usage(existing).free):
@@ -94,34 +83,17 @@ def check_space(folder: Path, needed: int) -> None:
 
 
 @contextmanager
-def publishing(folder: Path) -> Iterator[Path]:
+def publishing(folder: Path, is_weights: Callable[[str], bool] = bool) -> Iterator[Path]:
     """A hidden folder whose contents appear in `folder` once the block succeeds, and are removed if it fails.
 
-    A new folder appears by one rename. An existing one keeps all that it holds and gains the entries in reverse
-    order of name, so that until the first shard or `rank0` arrives, readers see a gap and refuse.
+    A new folder appears by one rename. An existing one keeps all that it holds, and gains the weights last.
     """
-    with os_errors("write", folder):
-        merge = folder.exists()
-        hidden = f"{uuid.uuid4().hex[:12]}.partial"
-        stage = folder / f".{hidden}" if merge else folder.with_name(f".{folder.name}.{hidden}")
-        stage.mkdir(parents=True)
-        try:
-            yield stage
-            for path in [*stage.rglob("*"), stage]:
-                sync(path)
-            if merge:
-                _move_into(stage, folder)
-            else:
-                stage.rename(folder)
-            sync(stage.parent)
-        finally:
-            shutil.rmtree(stage, ignore_errors=True)
-
-
-def _move_into(stage: Path, folder: Path) -> None:
-    names = sorted(os.listdir(stage), reverse=True)
-    for name in names:
-        if os.path.lexists(folder / name):
-            raise LoaderError(f"{folder / name} exists already and is not overwritten; choose another folder")
-    for name in names:
-        (stage / name).rename(folder / name)
+    with os_errors("write", folder), new_stage(folder, inside := folder.exists()) as stage:
+        yield stage
+        for path in [*stage.rglob("*"), stage]:
+            sync(path)
+        if inside:
+            move_into(stage, folder, is_weights)
+        else:
+            stage.rename(folder)
+        sync(stage.parent)
