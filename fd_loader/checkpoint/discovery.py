@@ -18,7 +18,7 @@ from typing import TypeVar
 from fd_loader.errors import LoaderError, listing, os_errors
 from fd_loader.formats import READERS
 from fd_loader.formats.jsonfile import read_object
-from fd_loader.formats.shapes import MOST_TENSORS
+from fd_loader.formats.shapes import MOST_FILES, MOST_TENSORS
 from fd_loader.io.files import for_each_file
 from fd_loader.tensor.order import natural_key
 
@@ -114,6 +114,8 @@ def _from_index(path: Path) -> Listing:
     shards: defaultdict[str, list[str]] = defaultdict(list)
     for name, shard in weight_map.items():
         shards[shard].append(name)
+    if len(shards) > MOST_FILES:
+        raise LoaderError(f"{path} names {len(shards)} files; the limit is {MOST_FILES}")
     files: defaultdict[Path, list[str]] = defaultdict(list)
     for shard, names in shards.items():
         # Judged by the text, not by where it leads: a hub snapshot is all links to another folder.

@@ -19,7 +19,8 @@ import numpy as np
 
 from fd_loader.errors import LoaderError
 from fd_loader.formats.impostors import impostor
-from fd_loader.formats.shapes import MOST_TENSORS, checked_shape
+from fd_loader.formats.shapes import checked_shape
+from fd_loader.formats.unfinished import check_finished
 from fd_loader.io.files import File, opened
 from fd_loader.tensor.blocks import BLOCK_TYPES, block_type
 from fd_loader.tensor.dtypes import BFLOAT16, DType
@@ -27,7 +28,9 @@ from fd_loader.tensor.lazy import View
 from fd_loader.tensor.sources import Shape
 
 SUFFIX = ".gguf"
-MOST_HEADER_BYTES = 100_000_000
+MOST_HEADER_BYTES = 64_000_000
+MOST_TENSORS = 1 << 16
+MOST_ITEMS = 3_000_000
 MOST_KEYS = 1 << 16
 MOST_AXES = 4
 MOST_NESTING = 4
@@ -41,6 +44,7 @@ _TENSOR_TYPES: dict[int, DType] = {
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LONGEST_KEPT = 1024  # one number for each layer is a setting; more belong to the tokenizer
+_ARRAY_COST = 32  # an array within an array takes as long as this many strings
 _READ_AHEAD = 1 << 20
 
 
@@ -57,12 +61,12 @@ def read(path: Path) -> dict[str, View]:
 
 
 def read_header(path: Path) -> Header:
-    with opened(path) as (file, stream):
+    with opened(path, read) as (file, stream):
         cursor = _Cursor(stream, file.size)
         if not cursor.data.startswith(b"GGUF"):
             raise LoaderError(f"{path} {impostor(bytes(cursor.data[:256])) or 'is not a GGUF file'}")
         try:
-            return _parse(file, cursor)
+            header = _parse(file, cursor)
         except LoaderError:
             raise
         except EOFError:
@@ -71,6 +75,8 @@ def read_header(path: Path) -> Header:
             ) from None
         except ValueError as error:
             raise LoaderError(f"{path} has a damaged header: {error}; download it again") from None
+        check_finished(stream.fileno(), file, header.tensors)
+    return header
 
 
 def _parse(file: File, cursor: _Cursor) -> Header:
@@ -131,13 +137,14 @@ class _Cursor:
         self._size = size
         self.data = bytearray(stream.read(16 << 10))
         self.position = 0
+        self._items = 0
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack_from(layout, self.data, self._advance(struct.calcsize(layout)))
 
     def string(self) -> str:
         start = self._advance(*self.unpack("<Q"))
-        return self.data[start : self.position].decode(errors="replace")
+        return str(memoryview(self.data)[start : self.position], "utf-8", "replace")
 
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind == _STRING:
@@ -150,9 +157,11 @@ class _Cursor:
         elif kind == _ARRAY:
             if depth == MOST_NESTING:
                 raise ValueError(f"its arrays nest more than {MOST_NESTING} deep")
+            self._count(_ARRAY_COST * count)
             for _ in range(count):
                 self.value(_ARRAY, depth + 1)
         elif count <= _LONGEST_KEPT:
+            self._count(count)
             return list(self.unpack(f"<{count}{_number(kind)}"))
         else:
             self._advance(count * struct.calcsize(f"<{_number(kind)}"))
@@ -162,6 +171,7 @@ class _Cursor:
         """A tokenizer has several hundred thousand, so this loop is most of the time that opening takes."""
         data, position, length_at = self.data, self.position, struct.Struct("<Q").unpack_from
         self._reach(position + 8 * count)
+        self._count(count)
         last = len(data) - 8
         for _ in range(count):
             if position > last:
@@ -169,6 +179,12 @@ class _Cursor:
                 last = len(data) - 8
             position += 8 + length_at(data, position)[0]
         self._advance(position - self.position)
+
+    def _count(self, items: int) -> None:
+        """Items that take time one by one. Long arrays of numbers are stepped over at once."""
+        self._items += items
+        if self._items > MOST_ITEMS:
+            raise ValueError(f"its arrays hold more than the limit of {MOST_ITEMS} items")
 
     def _advance(self, count: int) -> int:
         start = self.position

@@ -21,6 +21,7 @@ from fd_loader.errors import LoaderError
 from fd_loader.formats.impostors import impostor
 from fd_loader.formats.pickles import Global, Machine, Run, pickle_errors
 from fd_loader.formats.shapes import checked_shape
+from fd_loader.formats.unfinished import check_finished
 from fd_loader.io.files import File, opened
 from fd_loader.io.memory import Array, raw
 from fd_loader.tensor.dtypes import BFLOAT16, BYTE, FP8, DType
@@ -56,13 +57,15 @@ class _Array:
 
 
 def read(path: Path) -> dict[str, LazyTensor]:
-    with opened(path) as (file, stream):
+    with opened(path, read) as (file, stream):
         start = stream.read(256)
         if not start.startswith(b"\x80"):
             raise LoaderError(f"{path} {impostor(start) or 'is not a pickle that paddle.save wrote'}")
         stream.seek(0)
         with pickle_errors(path, file.size):
-            return _tensors(_Machine(file, stream).run())
+            tensors = _tensors(_Machine(file, stream).run())
+        check_finished(stream.fileno(), file, tensors)
+    return tensors
 
 
 def _tensors(state: Any) -> dict[str, LazyTensor]:
@@ -123,6 +126,7 @@ class _Machine(Machine):
                 raise ValueError("it holds something other than little-endian arrays of numbers")
 
     def _view(self, data: Run, dtype: DType, claimed: object, fortran: bool) -> LazyTensor:
+        self.count_tensor()
         shape = checked_shape(claimed, dtype)
         stored, nbytes = shape[::-1] if fortran else shape, math.prod(shape) * dtype.itemsize
         tensor: LazyTensor

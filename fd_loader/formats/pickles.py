@@ -22,8 +22,8 @@ from fd_loader.errors import LoaderError
 MOST_TENSORS = 40_000
 MOST_BYTES = 32 << 20
 """Of names and other short texts in all."""
-_MOST_OPCODES = 48 * MOST_TENSORS
-_MOST_CALLS = 5 * MOST_TENSORS
+_MOST_OPCODES = 50 * MOST_TENSORS
+_MOST_CALLS = 7 * MOST_TENSORS
 _MOST_PENDING = 1 << 13  # a pickler stacks up a thousand items at a time
 _LONGEST_TEXT = 1 << 12
 _STRIDE = 1 << 12  # opcodes between two looks at the limits
@@ -71,7 +71,7 @@ class Machine(ABC):
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
-        self._opcodes = self._calls = self._text_bytes = 0
+        self._opcodes = self._calls = self._tensors = self._text_bytes = 0
 
     @abstractmethod
     def find(self, module: str, name: str) -> Global | None:
@@ -89,6 +89,11 @@ class Machine(ABC):
     def text(self, text: str, offset: int) -> str:
         """Called with each short text and its place."""
         return text
+
+    def count_tensor(self) -> None:
+        self._tensors += 1
+        if self._tensors > MOST_TENSORS:
+            raise ValueError(_TOO_MUCH)
 
     def run(self) -> Any:
         """The value of the pickle at the stream's position, which is left just after it."""

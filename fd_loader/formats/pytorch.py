@@ -23,6 +23,7 @@ from fd_loader.errors import LoaderError
 from fd_loader.formats.impostors import impostor
 from fd_loader.formats.pickles import MOST_BYTES, pickle_errors
 from fd_loader.formats.pytorch_pickle import Storage, TorchMachine, Window
+from fd_loader.formats.unfinished import check_finished
 from fd_loader.io.files import File, opened
 from fd_loader.io.memory import Array, raw
 from fd_loader.tensor.dtypes import BYTE
@@ -40,16 +41,18 @@ _Locate = Callable[[Window], tuple[Source, int]]
 
 
 def read(path: Path) -> dict[str, LazyTensor]:
-    with opened(path) as (file, stream):
+    with opened(path, read) as (file, stream):
         start = stream.read(256)
         if not start.startswith((b"PK\3\4", b"\x80")):
             raise LoaderError(f"{path} {impostor(start) or 'is not a file that torch.save wrote'}")
         stream.seek(0)
         try:
             with pickle_errors(path, file.size):
-                return _archive(file, stream) if start.startswith(b"PK") else _before_zip(file, stream)
+                tensors = _archive(file, stream) if start.startswith(b"PK") else _before_zip(file, stream)
         except (zipfile.BadZipFile, zlib.error, struct.error, RuntimeError, OverflowError) as error:
             raise LoaderError(f"{path} is truncated or damaged ({error}); download it again") from error
+        check_finished(stream.fileno(), file, tensors)
+    return tensors
 
 
 def _before_zip(file: File, stream: BinaryIO) -> dict[str, LazyTensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -75,10 +75,10 @@ class Window:
 class TorchMachine(Machine):
     """Gives a `Window` for each tensor."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, stream: BinaryIO, size: int) -> None:
+        super().__init__(stream, size)
         self.storages: dict[str, Storage] = {}
-        self._windows = self._pairs = 0
+        self._pairs = 0
 
     def find(self, module: str, name: str) -> Global | None:
         return Global(role) if (role := _ROLES.get(f"{module}.{name}")) else None
@@ -113,7 +113,8 @@ class TorchMachine(Machine):
                 return None
             case "dict", (list(pairs),) if self._pairs + len(pairs) <= 4 * MOST_TENSORS:  # as Python 2 wrote it
                 self._pairs += len(pairs)
-                return {str.__str__(name): value for name, value in pairs}
+                if all(type(pair) is list and len(pair) == 2 and type(pair[0]) is str for pair in pairs):
+                    return dict(pairs)
         raise TypeError
 
     def build(self, target: Any, state: Any) -> None:
@@ -124,9 +125,7 @@ class TorchMachine(Machine):
     def _window(
         self, storage: Storage, offset: Any, claimed: Any, strides: Any, dtype: DType, bits: Any = None
     ) -> Window:
-        self._windows += 1
-        if self._windows > MOST_TENSORS:
-            raise ValueError(f"it holds more than the limit for a pickle, which is {MOST_TENSORS} tensors")
+        self.count_tensor()
         shape, width, bits = checked_shape(claimed, dtype), dtype.itemsize, bits or {}
         if len(strides) != len(shape) or not all(type(n) is int and 0 <= n < 1 << 58 for n in (offset, *strides)):
             raise TypeError

@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import accumulate, pairwise, repeat
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
@@ -16,16 +16,19 @@ import orjson
 
 from fd_loader.errors import LoaderError
 from fd_loader.formats.impostors import impostor
-from fd_loader.formats.shapes import MOST_TENSORS, checked_shape
+from fd_loader.formats.jsonfile import too_much
+from fd_loader.formats.shapes import MOST_AXES, MOST_TENSORS, checked_shape
+from fd_loader.formats.unfinished import check_finished
 from fd_loader.io.files import File, opened
 from fd_loader.io.libc import PAGE
-from fd_loader.tensor.blocks import block_type
+from fd_loader.tensor.blocks import NARROW_FLOATS, block_type, check_rows
 from fd_loader.tensor.dtypes import BFLOAT16, FP8, DType
 from fd_loader.tensor.lazy import LazyTensor, View
 from fd_loader.tensor.sources import Shape
 
 MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 _MOST_BYTES = 1 << 63  # of a file, and well within the integers that orjson writes
+_LONGEST_SHAPE = 24 * MOST_AXES  # characters
 _INCOMPLETE = "an entry needs a dtype, a shape and two data_offsets"
 
 _Kind = tuple[Shape, DType, int]
@@ -42,6 +45,7 @@ _TYPES: dict[str, DType] = {
     "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
     "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+    **{block.name: block.dtype for block in NARROW_FLOATS},
 }
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
 _TYPES["U16"] = BFLOAT16  # Paddle has no uint16, and saves bfloat16 under that name
@@ -49,24 +53,28 @@ _TYPES["U16"] = BFLOAT16  # Paddle has no uint16, and saves bfloat16 under that 
 
 def read(path: Path) -> dict[str, View]:
     """A file's tensors, once its header is known to account for every byte of it."""
-    file, header, base, _ = _parse(path)
-    return _views(file, header, base)
+    with opened(path, read) as (file, stream):
+        header, base, _ = _parse(path, file, stream)
+        views = _views(file, header, base)
+        check_finished(stream.fileno(), file, views)
+    return views
 
 
 def stamp_of(path: Path) -> str | None:
     """The framework that a file says it is for, such as "pt". transformers and PaddleFormers check this."""
-    return _parse(path)[3].get("format")
-
-
-def _parse(path: Path) -> tuple[File, dict[str, Any], int, dict[str, str]]:
-    """The file, its header's entries, the offset of its data, and its metadata."""
     with opened(path) as (file, stream):
-        start = stream.read(256)
-        length = int.from_bytes(start[:8], "little")
-        if file.size < 8 or not 0 < length <= min(MOST_HEADER_BYTES, file.size - 8):
-            raise LoaderError(f"{path} {impostor(start) or _bad_length(length, file.size)}")
-        stream.seek(8)
-        text = stream.read(length)
+        return _parse(path, file, stream)[2].get("format")
+
+
+def _parse(path: Path, file: File, stream: BinaryIO) -> tuple[dict[str, Any], int, dict[str, str]]:
+    """The header's entries, the offset of the data, and the metadata."""
+    start = stream.read(256)
+    length = int.from_bytes(start[:8], "little")
+    if file.size < 8 or not 0 < length <= min(MOST_HEADER_BYTES, file.size - 8):
+        raise LoaderError(f"{path} {impostor(start) or _bad_length(length, file.size)}")
+    stream.seek(8)
+    if excess := too_much(text := stream.read(length)):
+        raise LoaderError(f"{path} has a header of {excess}")
     try:
         header = orjson.loads(text)
     except orjson.JSONDecodeError as error:
@@ -78,7 +86,7 @@ def _parse(path: Path) -> tuple[File, dict[str, Any], int, dict[str, str]]:
         raise LoaderError(f"{path} has a damaged header: __metadata__ must map names to strings")
     if len(header) > MOST_TENSORS:
         raise LoaderError(f"{path} has {len(header)} tensors; the limit is {MOST_TENSORS}")
-    return file, header, 8 + length, metadata or {}
+    return header, 8 + length, metadata or {}
 
 
 def _bad_length(length: int, size: int) -> str:
@@ -102,6 +110,9 @@ def _views(file: File, header: dict[str, Any], base: int) -> dict[str, View]:
         raise LoaderError(f"{file.path} has a damaged header: {_INCOMPLETE}") from None
     try:
         kinds += map(_kind, _column(header, "dtype"), map(orjson.dumps, _column(header, "shape")))
+    except LoaderError as error:
+        name = list(header)[len(kinds)]
+        raise LoaderError(f"{file.path} has a tensor that cannot be read, at {name:.200}: {error}") from None
     except (KeyError, TypeError, ValueError) as error:  # `kinds` has kept those before the faulty one
         raise _damaged(file, header, len(kinds), error if isinstance(error, ValueError) else _INCOMPLETE) from None
     shapes, dtypes, sizes = zip(*kinds, strict=True) if kinds else ((), (), ())
@@ -123,14 +134,20 @@ def _column(header: dict[str, Any], key: str) -> Iterable[Any]:
 
 
 def _damaged(file: File, header: dict[str, Any], index: int, cause: object) -> LoaderError:
-    return LoaderError(f"{file.path} has a damaged header at {list(header)[index]}: {cause}")
+    return LoaderError(f"{file.path} has a damaged header at {list(header)[index]:.200}: {cause}")
 
 
 @lru_cache(maxsize=1024)
 def _kind(name: str, shape_text: bytes) -> _Kind:
     if name not in _TYPES:
-        raise ValueError(f"dtype {name} is not supported")
+        raise LoaderError(f"dtype {name!s:.80} is not supported")
+    if len(shape_text) > _LONGEST_SHAPE:
+        raise ValueError(f"{shape_text[:80].decode(errors='replace')}... is not a shape of up to {MOST_AXES} axes")
     shape = checked_shape(orjson.loads(shape_text), dtype := _TYPES[name])
+    if block := block_type(dtype):
+        if not shape or shape[-1] % block.values:
+            raise LoaderError(f"{name} of shape {shape} has rows that end within a byte, which is not supported")
+        shape = (*shape[:-1], shape[-1] // block.values)
     return shape, dtype, math.prod(shape) * dtype.itemsize
 
 
@@ -139,15 +156,21 @@ def header(tensors: Sequence[tuple[str, LazyTensor]], metadata: Mapping[str, str
     entries: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
     end = 0
     for name, tensor in tensors:
-        if block := block_type(tensor.dtype):
+        if (block := block_type(tensor.dtype)) and block not in NARROW_FLOATS:
             raise LoaderError(f"safetensors cannot hold {name} in {block.name} blocks; `save` its `dequantize`d values")
         if name == "__metadata__" or tensor.dtype not in _NAMES:
             raise LoaderError(f"safetensors cannot hold a tensor named {name} of type {tensor.dtype}")
         start, end = end, end + tensor.nbytes
-        entries[name] = {"dtype": _NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
+        shape = tensor.shape
+        if block:
+            check_rows(tensor)
+            shape = (*shape[:-1], shape[-1] * block.values)
+        entries[name] = {"dtype": _NAMES[tensor.dtype], "shape": shape, "data_offsets": (start, end)}
     try:
         text = orjson.dumps(entries)
     except orjson.JSONEncodeError as error:
         raise LoaderError(f"safetensors cannot hold these names or this metadata: {error}") from None
     text += b" " * (-(8 + len(text)) % PAGE)
+    if excess := too_much(text):
+        raise LoaderError(f"a safetensors file could not be read back with a header of {excess}")
     return len(text).to_bytes(8, "little") + text

@@ -8,8 +8,9 @@ import reprlib
 from fd_loader.tensor.dtypes import DType
 from fd_loader.tensor.sources import Shape
 
-MOST_TENSORS = 2_000_000
+MOST_TENSORS = 1_000_000
 MOST_AXES = 16
+MOST_FILES = 1 << 14
 
 
 def checked_shape(claimed: object, dtype: DType) -> Shape:

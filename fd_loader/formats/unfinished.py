@@ -1,0 +1,88 @@
+"""Telling a download that stopped in a preallocated file from tensors that are meant to be zero.
+
+Both are zeros, and either may be stored as holes. But a model's zeros are whole tensors, rows or columns, and a
+download stops wherever it happens to be.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from fd_loader.errors import LoaderError
+from fd_loader.io.files import File
+from fd_loader.io.libc import PAGE
+from fd_loader.io.zeros import Zeros, zero_runs
+from fd_loader.tensor.lazy import LazyTensor, View
+
+_GLANCE = 64  # bytes that show whether values are dense
+_SLACK = 16  # zero bytes that values next to a run may have by chance
+_LEAST_LOST = 512
+_MLP = 3  # matrices; an expert that was pruned is zero as a whole
+
+
+def check_finished(descriptor: int, file: File, tensors: Mapping[str, LazyTensor]) -> None:
+    """A file that is a header and one hole may be meant for planning, so only reading it is refused."""
+    if not (runs := zero_runs(descriptor, file)):
+        return
+    views = {
+        name: view
+        for name, view in tensors.items()
+        if isinstance(view, View) and view.source is file and view.is_verbatim and view.nbytes
+    }
+    spans = [(view.offset, view.offset + view.nbytes, name) for name, view in views.items()]
+    for run in runs:
+        touched = sorted(span for span in spans if span[0] < run.stop and run.start < span[1])
+        if not touched:
+            continue
+        whole = {name: views[name] for start, stop, name in touched if run.start <= start and stop <= run.stop}
+        first, last = touched[0][2], touched[-1][2]
+        fault = (
+            f"{file.path} is an unfinished download: its bytes {run.start} to {run.stop} are zeros, "
+            f"from {first:.200} on; download it again"
+        )
+        if len(whole) == len(views):
+            if run.has_hole and _no_model_has(whole, at_end=True):
+                file.faults.append(fault)
+        elif _is_gap(descriptor, file, run, views[first], views[last], whole):
+            raise LoaderError(fault)
+
+
+def _is_gap(descriptor: int, file: File, run: Zeros, first: View, last: View, whole: Mapping[str, View]) -> bool:
+    at_end, crosses = run.stop == file.size, first is not last
+    on_page = -run.start % PAGE < _SLACK  # downloaders work in chunks of whole pages
+    for view, position, step in ((first, run.start, -1), (last, run.stop, 1)):
+        # A vector has no rows to go by, and may be padded.
+        suspect = crosses or (view.ndim > 1 and (at_end or (on_page and run.stop % PAGE < _SLACK)))
+        if suspect and _breaks_a_row(descriptor, view, position, step):
+            return True
+    starts_within = first.offset < run.start < first.offset + first.nbytes - _SLACK
+    if starts_within and on_page and any(view.ndim > 1 for view in whole.values()):
+        return True
+    return (run.has_hole or starts_within) and _no_model_has(whole, at_end)
+
+
+def _breaks_a_row(descriptor: int, view: View, position: int, step: int) -> bool:
+    """Whether dense values meet the zeros in mid-row at `position`. `step` is the way to the values, 1 or -1."""
+    row = view.shape[-1] * view.dtype.itemsize if view.ndim else view.nbytes
+    before, after = position - view.offset, view.offset + view.nbytes - position
+    lost, kept = (after, before) if step < 0 else (before, after)
+    if kept <= 0 or lost < _LEAST_LOST or lost % row < _SLACK:
+        return False
+
+    def is_dense(at: int, count: int) -> bool:
+        data = os.pread(descriptor, abs(count), min(at, at + count))
+        return 4 * data.count(0) <= 3 * len(data)
+
+    # If the neighbouring row has zeros in the same columns, they are padding.
+    return is_dense(position, step * min(kept, _GLANCE)) and (
+        kept < row or is_dense(position + step * row, -step * min(lost % row, _GLANCE))
+    )
+
+
+def _no_model_has(zero: Mapping[str, View], at_end: bool) -> bool:
+    """Whether these neighbours are too much to be zero. A norm alone may be, if it is centred on zero as Gemma's."""
+    weights = {name: view.ndim for name, view in zero.items() if name.endswith("weight")}
+    matrices = sum(ndim > 1 for ndim in weights.values())
+    has_norm = any(ndim == 1 and "norm" in name for name, ndim in weights.items())
+    return matrices > 0 if has_norm else at_end and matrices > _MLP
