@@ -8,6 +8,7 @@ import pytest
 import torch
 from packed import arrays, write
 from safetensors.torch import load_file
+from test_publishing import killed
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -203,6 +204,15 @@ def test_a_refused_conversion_leaves_nothing(deepseek, tmp_path, capsys, tensors
     assert main(["convert", str(source), str(tmp_path / "out"), "--layout", "trtllm", *flags]) == 1
     assert message in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_killed_conversion_can_be_repeated(deepseek, tmp_path):
+    arguments = ["convert", str(deepseek()[1]), str(tmp_path), "--layout", "trtllm", "-tp", "2"]
+    assert killed(2, lambda: main(arguments))
+    assert not (tmp_path / "rank0.safetensors").exists()
+    assert main(arguments) == 0
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "rank0.safetensors", "rank1.safetensors"]
 
 
 def test_a_conversion_that_fails_midway_leaves_nothing(deepseek, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from pathlib import Path
 from fd_loader.checkpoint.discovery import Listing, discover, preferred, weight_files
 from fd_loader.errors import LoaderError, listing
 from fd_loader.formats import READERS
-from fd_loader.io.forks import imported
+from fd_loader.io.forks import postponing_forks
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _OUR_FOLDERS = re.compile(r"|rank[0-9]+|mtp")  # others hold exports for other runtimes
@@ -37,7 +37,8 @@ def find_files(
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source) or source.endswith(tuple(READERS)):
         raise LoaderError(f"{source} does not exist")
     try:
-        hub = imported("huggingface_hub")
+        with postponing_forks:
+            import huggingface_hub as hub
     except ImportError:
         raise LoaderError(f"{source} is not a local path, and hub ids need the extra `fd_loader[hub]`") from None
     with suppress(OSError, ValueError):  # not cached, or only in part

@@ -9,7 +9,7 @@ from functools import cache, partial
 import numpy as np
 
 from fd_loader.errors import LoaderError
-from fd_loader.io.forks import imported
+from fd_loader.io.forks import postponing_forks
 from fd_loader.io.memory import Array
 from fd_loader.tensor.blocks import NARROW_FLOATS, BlockType, block_type, check_rows
 from fd_loader.tensor.copying import copy
@@ -54,7 +54,8 @@ def _unpack(decode: Callable[[Array], Array], packed: LazyTensor, filler: Filler
 @cache
 def _decoder(block: BlockType) -> Callable[[Array], Array]:
     try:
-        gguf = imported("gguf")
+        with postponing_forks:
+            import gguf
     except ImportError:
         raise LoaderError(f"dequantizing {block.name} needs the extra `fd_loader[gguf]`") from None
     try:

@@ -9,7 +9,6 @@ import threading
 from abc import ABCMeta
 from collections.abc import Callable
 from functools import cached_property
-from importlib import import_module
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -19,12 +18,6 @@ postponing_forks = threading.RLock()
 """Held around imports and compilations. Their locks are not ours to renew, so a fork waits for them to end."""
 
 _renewals: WeakKeyDictionary[Any, Callable[[Any], object]] = WeakKeyDictionary()
-
-
-def imported(module: str) -> Any:
-    """A module that is too slow, or too optional, to import before it is needed."""
-    with postponing_forks:  # which also keeps two threads from starting Numba's import at once, and breaking it
-        return import_module(module)
 
 
 def after_fork(owner: _T, renew: Callable[[_T], object]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import ctypes
 import os
 import struct
@@ -46,9 +45,5 @@ class Inotify:
 
 
 def _close(descriptor: int) -> None:
-    """The kernel takes some 10 ms over this, for which no load should wait."""
     if descriptor >= 0:
-        try:
-            _thread.start_new_thread(os.close, (descriptor,))
-        except RuntimeError:  # the system allows no more threads
-            os.close(descriptor)
+        os.close(descriptor)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fd_loader.io.forks import imported
+from fd_loader.io.forks import postponing_forks
 
 Advance = Callable[[int], object]
 Progress = bool | Advance | None
@@ -29,7 +29,10 @@ def reporting(progress: Progress, label: str, total: int) -> Iterator[Advance]:
         yield lambda count: None
         return
 
-    class Bar(imported("tqdm").tqdm):  # type: ignore[misc]
+    with postponing_forks:
+        from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[misc]
         monitor_interval = 0  # the monitor is a thread that outlives the bar
 
     Bar.set_lock(lock := threading.RLock())

@@ -5,10 +5,13 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-from fd_loader.io.forks import imported
+from fd_loader.io.forks import postponing_forks
 
 
 @cache
 def paddle_side() -> Any:
     """The module `paddle_tensors`, on first use: NumPy loads must neither need Paddle nor wait for it."""
-    return imported("fd_loader.runtime.paddle_tensors")
+    with postponing_forks:
+        from fd_loader.runtime import paddle_tensors
+
+    return paddle_tensors

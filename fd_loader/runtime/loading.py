@@ -18,7 +18,7 @@ from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor
 from fd_loader.tensor.order import in_order
 from fd_loader.tensor.overflow import naming_overflows
-from fd_loader.tensor.pipeline import MEMORY_LIMIT, Pipeline
+from fd_loader.tensor.pipeline import Pipeline
 
 Named = Sequence[tuple[str, LazyTensor]]
 
@@ -51,7 +51,7 @@ def stream(
             reporting(progress, "Loading", total) as advance,
             closing(pipeline.in_order()) as batches,
         ):
-            filler.watch([tensor for _, tensor in named], memory_limit or MEMORY_LIMIT)  # the consumer sets the pace
+            filler.watch([tensor for _, tensor in named], memory_limit)  # beyond it, the consumer sets the pace
             for batch in batches:
                 advance(batch.nbytes)
                 yield from zip(batch.keys, map(wrap, batch.arrays), strict=True)

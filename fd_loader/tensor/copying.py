@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from fd_loader.io.forks import imported
+from fd_loader.io.forks import postponing_forks
 from fd_loader.io.memory import Array
 from fd_loader.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from fd_loader.tensor.overflow import check_cast
@@ -21,7 +22,8 @@ _BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 @cache
 def compiled(module: str) -> Any:
     """One of this package's Numba modules, on first use."""
-    return imported(f"fd_loader.{module}")
+    with postponing_forks:  # which also keeps two threads from starting Numba's import at once, and breaking it
+        return import_module(f"fd_loader.{module}")
 
 
 def copy(source: Array, out: Array) -> None:

@@ -26,7 +26,7 @@ _SMALL = 512 << 10  # views below this share a request with their neighbours in 
 _BRIEF = 128 << 10  # a shorter copy keeps the GIL: winning it back from sixteen threads would take longer
 _NEAR = 256  # bytes between neighbours; a pickle puts about this much between its arrays
 _KEPT = 96 * MiB
-_LONG = 256 * MiB
+_LONG = 8192 * MiB  # ending a watch takes the kernel some 15 ms, which a shorter load would notice
 
 
 class Filler:
@@ -61,9 +61,9 @@ class Filler:
         self._staging.clear()
         self._kept.clear()
 
-    def watch(self, tensors: Collection[LazyTensor], beyond: int = _LONG) -> None:
+    def watch(self, tensors: Collection[LazyTensor], beyond: int | None = None) -> None:
         """Have these tensors' files watched, if they come to enough bytes for a long load."""
-        if sum(tensor.nbytes for tensor in tensors) > beyond:
+        if sum(tensor.nbytes for tensor in tensors) > (beyond or _LONG):
             self.reader.vigil.watch(file for file, _ in file_views(tensors))
 
     def expect(self, tensors: Iterable[LazyTensor]) -> None:
