@@ -20,12 +20,11 @@ from fd_loader.errors import LoaderError
 
 # The limits keep any junk from taking seconds, or hundreds of megabytes.
 MOST_TENSORS = 40_000
-MOST_BYTES = 32 << 20
-"""Of names and other short texts in all."""
+_MOST_TEXT = 64 << 20
 _MOST_OPCODES = 50 * MOST_TENSORS
 _MOST_CALLS = 7 * MOST_TENSORS
 _MOST_PENDING = 1 << 13  # a pickler stacks up a thousand items at a time
-_LONGEST_TEXT = 1 << 12
+_LONGEST_TEXT = 1 << 10
 _STRIDE = 1 << 12  # opcodes between two looks at the limits
 _TOO_MUCH = f"it holds more than the limit for a pickle, which is room for {MOST_TENSORS} tensors"
 _NAMES = {opcode.code.encode("latin-1"): opcode.name for opcode in pickletools.opcodes}
@@ -112,7 +111,7 @@ class Machine(ABC):
             self._opcodes += _STRIDE
             if len(self._stack) + len(self._marks) > _MOST_PENDING:
                 raise ValueError("it is no dict of tensors: it piles up values and puts them nowhere")
-            if self._opcodes > _MOST_OPCODES or self._calls > _MOST_CALLS or self._text_bytes > MOST_BYTES:
+            if self._opcodes > _MOST_OPCODES or self._calls > _MOST_CALLS or self._text_bytes > _MOST_TEXT:
                 raise ValueError(_TOO_MUCH)
 
     def _steps(self) -> dict[bytes, Callable[[], object]]:
@@ -201,7 +200,7 @@ class Machine(ABC):
         offset = self._stream.tell()
         if len(data := self._stream.read(length)) < length:
             raise EOFError
-        self._text_bytes += length + 64  # about what a string takes besides its characters
+        self._text_bytes += length + 128  # about what a string and its place take besides the characters
         self._stack.append(self.text(data.decode(), offset))
 
     def _bytes(self, width: int) -> None:

@@ -21,7 +21,7 @@ import numpy as np
 
 from fd_loader.errors import LoaderError
 from fd_loader.formats.impostors import impostor
-from fd_loader.formats.pickles import MOST_BYTES, pickle_errors
+from fd_loader.formats.pickles import pickle_errors
 from fd_loader.formats.pytorch_pickle import Storage, TorchMachine, Window
 from fd_loader.formats.unfinished import check_finished
 from fd_loader.io.files import File, opened
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _MAGIC, _VERSION = 0x1950A86A20F9469CFC6C, 1001
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # ends with the lengths of the name and the padding that follow it
+_MOST_PICKLE_BYTES = 32 << 20
 _MOST_DIRECTORY_BYTES = 6 << 20
 
 _Locate = Callable[[Window], tuple[Source, int]]
@@ -130,10 +131,10 @@ class _Rationed:
 
 
 def _small(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
-    if member.file_size > MOST_BYTES:
-        raise ValueError(f"{member.filename:.200} has {member.file_size} bytes, and the limit is {MOST_BYTES}")
+    if member.file_size > _MOST_PICKLE_BYTES:
+        raise ValueError(f"{member.filename:.200} has {member.file_size} bytes; the limit is {_MOST_PICKLE_BYTES}")
     with archive.open(member) as stream:
-        return stream.read(MOST_BYTES + 1)
+        return stream.read(_MOST_PICKLE_BYTES + 1)
 
 
 def _record(members: dict[str, zipfile.ZipInfo], storage: Storage) -> zipfile.ZipInfo:
