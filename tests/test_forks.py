@@ -83,6 +83,16 @@ in_child(lambda: fd.open_checkpoint(sys.argv[1])["w"].numpy())
     run_python("-c", PRELUDE + script, write(tmp_path, arrays({"w": (9,)})))
 
 
+def test_while_another_thread_repairs_the_cache(tmp_path):
+    script = """
+tensors = fd.cached(sys.argv[1], quantization=None, progress=False)
+threading.Thread(target=tensors._lock.acquire).start()
+time.sleep(0.05)
+in_child(lambda: tensors._lock.acquire())
+"""
+    run_python("-c", PRELUDE + script, write(tmp_path, model(QWEN_MOE), QWEN_MOE))
+
+
 def test_in_the_middle_of_a_stream(tmp_path):
     script = """
 pairs = fd.stream(fd.open_checkpoint(sys.argv[1]), framework="numpy", memory_limit=1)

@@ -14,6 +14,7 @@ from fd_loader.cache.manifest import signature
 from fd_loader.cache.store import Store
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
 from fd_loader.errors import WriteError
+from fd_loader.io.forks import after_fork
 from fd_loader.io.progress import Progress
 from fd_loader.layouts import fastdeploy
 from fd_loader.quantize.recipe import Quantization, Recipe
@@ -61,7 +62,8 @@ class CachedTensors(Mapping[str, LazyTensor]):
 
     def __init__(self, request: Request, threads: int | None = None, progress: Progress = None) -> None:
         self._request, self._threads = request, threads
-        self._lock = threading.Lock()
+        self._new_lock()
+        after_fork(self, CachedTensors._new_lock)
         self._repaired: Mapping[str, LazyTensor] | None = None
         found = request.find()
         self.hit = isinstance(found, Entry)
@@ -93,6 +95,9 @@ class CachedTensors(Mapping[str, LazyTensor]):
                 planned = self._request.planned
                 self._repaired = self.entry.tensors(lambda _: planned) if self.entry else planned
             return self._repaired
+
+    def _new_lock(self) -> None:
+        self._lock = threading.Lock()
 
     def __getitem__(self, name: str) -> LazyTensor:
         return self._tensors[name]

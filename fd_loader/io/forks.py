@@ -6,29 +6,32 @@ import logging  # noqa: F401  Its hook must come before ours, to take its lock a
 import os
 import sys
 import threading
+import weakref
 from abc import ABCMeta
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 _T = TypeVar("_T")
 
 postponing_forks = threading.RLock()
 """Held around imports and compilations. Their locks are not ours to renew, so a fork waits for them to end."""
 
-_renewals: WeakKeyDictionary[Any, Callable[[Any], object]] = WeakKeyDictionary()
+# By identity, since an owner may be a mapping, which has no hash.
+_renewals: dict[int, tuple[weakref.ref[Any], Callable[[Any], object]]] = {}
 
 
 def after_fork(owner: _T, renew: Callable[[_T], object]) -> None:
     """Call `renew(owner)` in each child that is forked while the owner lives."""
-    _renewals[owner] = renew
+    key, forget = id(owner), _renewals.pop
+    _renewals[key] = weakref.ref(owner, lambda _: forget(key, None)), renew
 
 
 def _in_child() -> None:
     postponing_forks.release()
-    for owner, renew in list(_renewals.items()):
-        renew(owner)
+    for reference, renew in _renewals.copy().values():
+        if (owner := reference()) is not None:
+            renew(owner)
     if sys.version_info < (3, 12):
         _renew_cached_properties()
 
