@@ -12,6 +12,7 @@ from fd_loader.cache.identity import Identity
 from fd_loader.cache.store import Store
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
 from fd_loader.errors import WriteError
+from fd_loader.io.forks import after_fork
 from fd_loader.io.progress import Progress
 from fd_loader.layouts import check_options, fastdeploy
 from fd_loader.quantize.recipe import Quantization, Recipe
@@ -49,7 +50,8 @@ class CachedTensors(Mapping[str, LazyTensor]):
 
     def __init__(self, request: Request, threads: int | None = None, progress: Progress = None) -> None:
         self._request, self._threads = request, threads
-        self._lock = threading.Lock()
+        self._new_lock()
+        after_fork(self, CachedTensors._new_lock)
         self._repaired: Mapping[str, LazyTensor] | None = None
         self.hit = False
         """Whether the tensors come from an entry that was there already, and that has proved sound so far."""
@@ -83,6 +85,9 @@ class CachedTensors(Mapping[str, LazyTensor]):
                 planned = self._request.identity.planned
                 self._repaired = self.entry.tensors(lambda _: planned) if self.entry else planned
             return self._repaired
+
+    def _new_lock(self) -> None:
+        self._lock = threading.Lock()
 
     def __getitem__(self, name: str) -> LazyTensor:
         return self._tensors[name]

@@ -20,7 +20,7 @@ from fd_loader.checkpoint.rank_sets import check_set, check_together, read_mark
 from fd_loader.errors import LoaderError, listing, os_errors
 from fd_loader.formats import READERS
 from fd_loader.formats.jsonfile import read_object
-from fd_loader.formats.shapes import MOST_TENSORS
+from fd_loader.formats.shapes import MOST_FILES, MOST_TENSORS
 from fd_loader.io.files import for_each_file
 
 log = logging.getLogger(__name__)
@@ -141,6 +141,8 @@ def _from_index(path: Path) -> Listing:
     shards: defaultdict[str, list[str]] = defaultdict(list)
     for name, shard in weight_map.items():
         shards[shard].append(name)
+    if len(shards) > MOST_FILES:
+        raise LoaderError(f"{path} names {len(shards)} files; the limit is {MOST_FILES}")
     files: defaultdict[Path, list[str]] = defaultdict(list)
     for shard, names in shards.items():
         # Judged by the text, not by where it leads: a hub snapshot is all links to another folder.
