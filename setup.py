@@ -28,10 +28,10 @@ setup(
         "paddleformers": ["paddleformers"],  # for its models, as targets of `load_into`
         "hub": ["huggingface_hub>=0.23"],
         "gguf": ["gguf>=0.17"],
-        "torch": ["torch>=2.6"],
+        "torch": [],  # `.bin` files need no torch; the name stays for install scripts
     },
     entry_points={
         "console_scripts": ["fd-loader = fd_loader.cli:main"],
-        "fastdeploy.model_register_plugins": ["fd_loader = fd_loader.server:register"],
+        "fastdeploy.model_register_plugins": ["fd_loader = fd_loader.plugin:register"],
     },
 )

@@ -5,14 +5,14 @@ from fd_loader.checkpoint.dequantizing import dequantize
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.checkpoint.writing import save
 from fd_loader.errors import LoaderError
-from fd_loader.io.logs import escape_logs
+from fd_loader.host.logs import escape_logs
+from fd_loader.launch import agree
 from fd_loader.layouts import plan
-from fd_loader.runtime.expert_store import ExpertStore
-from fd_loader.runtime.launch import agree
-from fd_loader.runtime.loading import load, load_into, stream
-from fd_loader.runtime.pull import Weights
-from fd_loader.sharding.placement import Placement
-from fd_loader.tensor.blocks import block_type
+from fd_loader.loading.by_name import Weights
+from fd_loader.loading.delivery import load, load_into, stream
+from fd_loader.offload.expert_store import ExpertStore
+from fd_loader.placement import Placement
+from fd_loader.tensor.block_types import block_type
 from fd_loader.tensor.lazy import LazyTensor
 
 __version__ = "0.1.0"

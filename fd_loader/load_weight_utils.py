@@ -26,13 +26,13 @@ from fd_loader.checkpoint.kv_scale_names import FP8_CACHE, fastdeploy_scale
 from fd_loader.checkpoint.order import in_order
 from fd_loader.checkpoint.reading import open_checkpoint, read_files
 from fd_loader.errors import LoaderError, listing
-from fd_loader.runtime.loading import load, stream
-from fd_loader.runtime.paddle_tensors import from_numpy, paddle
-from fd_loader.server.compat.caching import copy_parameters, decide, through_cache
-from fd_loader.server.compat.single_tensors import PySafeSlice, stored_tensor
-from fd_loader.server.compat.state_dicts import planned
-from fd_loader.server.head import restore_stored_head
-from fd_loader.server.settings import reading_options, setting
+from fd_loader.loading.delivery import load, stream
+from fd_loader.loading.paddle_tensors import from_numpy, paddle
+from fd_loader.plugin.compat.cache_calls import copy_parameters, decide, through_cache
+from fd_loader.plugin.compat.single_tensors import PySafeSlice, stored_tensor
+from fd_loader.plugin.compat.state_dicts import planned
+from fd_loader.plugin.head import restore_stored_head
+from fd_loader.plugin.settings import reading_options, setting
 from fd_loader.tensor.dtypes import float_dtype
 
 log = logging.getLogger(__name__)

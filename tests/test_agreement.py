@@ -8,7 +8,7 @@ from test_sampling import LARGE
 
 import fd_loader as fd
 from fd_loader.cli import main
-from fd_loader.runtime.launch import Claim, check_claims, claim
+from fd_loader.launch import Claim, check_claims, claim
 
 
 @pytest.fixture

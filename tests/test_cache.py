@@ -14,11 +14,11 @@ from recorded_runs import digests, flags, placement, run_of
 from test_sampling import watch_samples
 
 import fd_loader as fd
-from fd_loader.cache.blocks import in_blocks, tiles
+from fd_loader.cache.checksums import in_blocks, tiles
 from fd_loader.checkpoint.hashing import hash_value
 from fd_loader.cli import main
+from fd_loader.pipeline.pieces import slabs
 from fd_loader.tensor.lazy import from_array
-from fd_loader.tensor.pieces import slabs
 
 NAME = "qwen3_moe"
 WHOLE = run_of(NAME, quantization="wint8", tp=1, dp=1)

@@ -8,7 +8,7 @@ import pytest
 from checkpoints import QWEN_MOE, arrays, assert_same, loaded, model, write
 
 import fd_loader as fd
-from fd_loader.io import inotify
+from fd_loader.storage import inotify
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 

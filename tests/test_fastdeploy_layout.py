@@ -4,7 +4,18 @@ import ml_dtypes
 import numpy as np
 import pytest
 import reference_quantizers as reference
-from checkpoints import assert_same, kv_scales, loaded, model, read_back, run_python, values, write, write_json
+from checkpoints import (
+    QWEN_MOE,
+    assert_same,
+    kv_scales,
+    loaded,
+    model,
+    read_back,
+    run_python,
+    values,
+    write,
+    write_json,
+)
 from recorded_runs import RUNS, digests, placement
 
 import fd_loader as fd
@@ -224,3 +235,23 @@ def test_smollm2_keeps_its_answer_through_a_wint8_cache(from_hub, tmp_path):
                 part.weight.data = rows
     assert "Paris" in before
     assert answer() == before
+
+
+@pytest.mark.parametrize("rank", [fd.Placement(tp_size=2, tp_rank=1), fd.Placement(ep_size=2, ep_rank=1)])
+def test_a_quantized_weight_passes_through_like_a_plain_one(tmp_path, rank):
+    """Its blocks are those that the server would make of each fused and cut matrix."""
+    config = QWEN_MOE | {"hidden_size": 128, "moe_intermediate_size": 256, "head_dim": 128, "num_experts": 2}
+    tensors = {name: array.astype(BF16) for name, array in model(config).items()}
+    stored = dict(tensors)
+    for name in [name for name in tensors if "_proj" in name]:
+        stored[name], stored[f"{name}_scale_inv"] = reference.block_wise(tensors[name])
+    write(tmp_path / "plain", tensors, config)
+    write(
+        tmp_path / "fp8",
+        stored,
+        config | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
+    )
+    assert_same(
+        server(tmp_path / "fp8", rank, arch=90),
+        server(tmp_path / "plain", rank, quantization="block_wise_fp8", arch=90),
+    )

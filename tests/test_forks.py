@@ -34,7 +34,7 @@ in_child(cast)
 """
 IMPORTING = 'sys.addaudithook(lambda event, given: event == "import" and given[0] == "llvmlite" and dawdle())'
 COMPILING = """
-from fd_loader.tensor.simd.compiling import _OptionalCache
+from fd_loader.kernels.simd.compiling import _OptionalCache
 load = _OptionalCache.load_overload
 _OptionalCache.load_overload = lambda *given: dawdle() or load(*given)
 """

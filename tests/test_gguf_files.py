@@ -12,7 +12,7 @@ from gguf_models import write
 import fd_loader as fd
 from fd_loader.formats import gguf_values
 from fd_loader.formats.gguf import read_header
-from fd_loader.tensor.blocks import BLOCK_TYPES
+from fd_loader.tensor.block_types import BLOCK_TYPES
 
 PACKED = [kind for kind, (values, _) in gguf.GGML_QUANT_SIZES.items() if values > 1]
 DECODABLE = [kind for kind in PACKED if kind.name not in ("Q8_1", "Q8_K", "Q1_0")]

@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import fd_loader as fd
-from fd_loader.runtime.cuda import CudaDriver
-from fd_loader.runtime.upload import READ_AHEAD, upload
-from fd_loader.tensor.filler import Filler
+from fd_loader.loading.gpu.driver import CudaDriver
+from fd_loader.loading.gpu.ring import READ_AHEAD, upload
+from fd_loader.pipeline.filler import Filler
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

@@ -17,7 +17,7 @@ from checkpoints import LLAMA, QWEN_MOE, arrays, assert_same, loaded, model, rea
 
 import fd_loader as fd
 from fd_loader.cli import main
-from fd_loader.io.libc import Mapping
+from fd_loader.host.libc import Mapping
 from fd_loader.tensor.lazy import broadcast, from_array
 
 pytestmark = pytest.mark.usefixtures("no_leaks")

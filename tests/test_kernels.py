@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fd_loader.io.memory import Allocator
-from fd_loader.tensor.kernels import convert, transpose
+from fd_loader.host.memory import Allocator
+from fd_loader.kernels.matrix_copies import convert, transpose
 
 FLOATS = [ml_dtypes.bfloat16, np.float16, np.float32]
 SIZES = [0, 1, 15, 16, 31, 32, 33, 64, 65, 130, 300]
@@ -137,8 +137,8 @@ def test_kernels_run_without_a_cache_folder():
     script = """
 import numba.core.caching, numpy as np
 numba.core.caching.CacheImpl._locator_classes = []
-from fd_loader.io.memory import Allocator
-from fd_loader.tensor.kernels import convert
+from fd_loader.host.memory import Allocator
+from fd_loader.kernels.matrix_copies import convert
 out = np.zeros((1, 3), np.float16)
 convert(np.ones((1, 3), np.float32), out)
 assert out.all()

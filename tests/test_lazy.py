@@ -10,7 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fd_loader as fd
-from fd_loader.tensor import copying, filler, footprint, pieces, pipeline
+from fd_loader.kernels import copying
+from fd_loader.pipeline import executor as pipeline
+from fd_loader.pipeline import filler, footprint, pieces
 from fd_loader.tensor.lazy import compute, concat, from_array, pad, stack
 
 FLOATS = [BF16, np.dtype("f2"), np.dtype("f4"), np.dtype("f8")]

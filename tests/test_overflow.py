@@ -8,7 +8,7 @@ from checkpoints import BF16, FP8, LLAMA, QWEN_MOE, assert_same, loaded, model, 
 
 import fd_loader as fd
 from fd_loader.cli import main
-from fd_loader.tensor.kernels import convert
+from fd_loader.kernels.matrix_copies import convert
 from fd_loader.tensor.lazy import compute, from_array
 
 F16, F32, F64 = map(np.dtype, ("f2", "f4", "f8"))

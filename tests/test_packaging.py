@@ -30,7 +30,7 @@ def test_the_requirements_are_what_the_source_imports_and_paddle_is_optional(whe
     (metadata,) = (message_from_bytes(data) for name, data in wheel.items() if name.endswith("/METADATA"))
     requirements = metadata.get_all("Requires-Dist")
     assert [line for line in requirements if "paddle" in line and "extra ==" not in line] == []
-    required = {re.match(r"[\w-]+", line)[0] for line in requirements} - {"torch"}  # an extra that scripts name
+    required = {re.match(r"[\w-]+", line)[0] for line in requirements}
     imported = set()
     for node in (node for path in SOURCES if path.suffix == ".py" for node in ast.walk(ast.parse(path.read_bytes()))):
         if isinstance(node, ast.Import | ast.ImportFrom):

@@ -8,11 +8,11 @@ import pytest
 from checkpoints import assert_same, loaded, streamed, values, write
 
 import fd_loader as fd
-from fd_loader.io import huge_cache, reader
-from fd_loader.io.huge_cache import HUGE_PAGE, cache_huge_page
-from fd_loader.io.libc import PAGE, Mapping
-from fd_loader.io.speedometer import Speedometer
-from fd_loader.tensor.footprint import Footprint
+from fd_loader.host.libc import PAGE, Mapping
+from fd_loader.pipeline.footprint import Footprint
+from fd_loader.storage import huge_cache, reader
+from fd_loader.storage.huge_cache import HUGE_PAGE, cache_huge_page
+from fd_loader.storage.speedometer import Speedometer
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import reference_quantizers as reference
 
-from fd_loader.quantize import fp8, integer
+from fd_loader.kernels import fp8, integer
 
 METHODS = {
     "wint8": (integer.wint8, reference.wint8),

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fd_loader.io import speedometer
+from fd_loader.storage import speedometer
 
 REQUEST = 4 << 20
 

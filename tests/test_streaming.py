@@ -26,9 +26,9 @@ from checkpoints import (
 )
 
 import fd_loader as fd
-from fd_loader.io import reader
-from fd_loader.io.libc import PAGE, Mapping
-from fd_loader.io.memory import Allocator
+from fd_loader.host.libc import PAGE, Mapping
+from fd_loader.host.memory import Allocator
+from fd_loader.storage import reader
 from fd_loader.tensor.lazy import compute, concat
 
 pytestmark = pytest.mark.usefixtures("no_leaks")

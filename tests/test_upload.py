@@ -15,9 +15,9 @@ from late_driver import LateDriver, differing, saved
 from safetensors.numpy import save_file
 
 import fd_loader as fd
-from fd_loader.runtime.cuda import CudaError
-from fd_loader.runtime.upload import upload
-from fd_loader.tensor.filler import Filler
+from fd_loader.loading.gpu.driver import CudaError
+from fd_loader.loading.gpu.ring import upload
+from fd_loader.pipeline.filler import Filler
 
 READ_AHEAD = 64 << 10
 
@@ -139,9 +139,9 @@ def test_an_interrupt_drains_the_copies_and_stays_an_interrupt(tmp_path, during)
 THROUGH_BINDINGS = """
 import ctypes, numpy as np, pytest
 from fd_loader import LoaderError
-from fd_loader.runtime.cuda import CudaDriver
-from fd_loader.runtime.upload import upload
-from fd_loader.tensor.filler import Filler
+from fd_loader.loading.gpu.driver import CudaDriver
+from fd_loader.loading.gpu.ring import upload
+from fd_loader.pipeline.filler import Filler
 from fd_loader.tensor.lazy import from_array
 
 source, device = np.arange(100_000), np.zeros(100_000, int)

@@ -12,11 +12,11 @@ from fd_loader.cache.identity import Identity
 from fd_loader.cache.store import Store
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
 from fd_loader.errors import WriteError
-from fd_loader.io.forks import after_fork
-from fd_loader.io.progress import Progress
+from fd_loader.host.forks import after_fork
+from fd_loader.host.progress import Progress
 from fd_loader.layouts import check_options, fastdeploy
+from fd_loader.placement import Placement
 from fd_loader.quantize.recipe import Quantization, Recipe
-from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
 
 log = logging.getLogger(__name__)

@@ -8,21 +8,21 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from fd_loader.cache.blocks import Cuts, in_blocks
+from fd_loader.cache.checksums import Cuts, in_blocks
 from fd_loader.cache.identity import FORMAT_VERSION
 from fd_loader.cache.manifest import Manifest, check, request_of, version_of
 from fd_loader.checkpoint.hashing import hash_bytes
 from fd_loader.checkpoint.reading import open_checkpoint
 from fd_loader.errors import LoaderError
 from fd_loader.formats.jsonfile import read_object
-from fd_loader.io.files import File
-from fd_loader.io.memory import Array
-from fd_loader.io.progress import Advance
+from fd_loader.host.memory import Array
+from fd_loader.host.progress import Advance
+from fd_loader.pipeline.executor import Pipeline
+from fd_loader.pipeline.filler import Filler
+from fd_loader.placement import Placement
 from fd_loader.quantize.recipe import Recipe
-from fd_loader.sharding.placement import Placement
-from fd_loader.tensor.filler import Filler
+from fd_loader.storage.files import File
 from fd_loader.tensor.lazy import LazyTensor, View
-from fd_loader.tensor.pipeline import Pipeline
 
 MANIFEST = "manifest.json"
 

@@ -18,16 +18,16 @@ from typing import Any, NamedTuple
 from fd_loader.checkpoint.hashing import hash_bytes, hash_json, hash_value
 from fd_loader.checkpoint.sampling import sample
 from fd_loader.errors import LoaderError, listing, os_errors
-from fd_loader.io.files import File
-from fd_loader.io.memory import Array
+from fd_loader.host.memory import Array
 from fd_loader.layouts import fastdeploy
+from fd_loader.pipeline.executor import Batch, Pipeline
+from fd_loader.pipeline.filler import Filler
+from fd_loader.pipeline.pieces import slabs
 from fd_loader.planning.share import Share
 from fd_loader.quantize.recipe import Recipe
+from fd_loader.storage.files import File
 from fd_loader.tensor.dtypes import BYTE
-from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor, View, file_views
-from fd_loader.tensor.pieces import slabs
-from fd_loader.tensor.pipeline import Batch, Pipeline
 
 FORMAT_VERSION = 1
 

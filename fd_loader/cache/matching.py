@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
+from fd_loader.cache.code_hash import our_code
 from fd_loader.cache.entry import Entry
 from fd_loader.cache.identity import Identity, Recorder, stamps_of
-from fd_loader.cache.maker import our_code
 from fd_loader.cache.manifest import signature
 from fd_loader.cache.stamps import (
     add_engine,
@@ -32,12 +32,12 @@ from fd_loader.cache.stamps import (
 )
 from fd_loader.checkpoint.order import in_order
 from fd_loader.errors import LoaderError, listing
-from fd_loader.io.memory import raw
+from fd_loader.host.memory import raw
+from fd_loader.pipeline.executor import Batch, Pipeline
+from fd_loader.pipeline.filler import Filler
+from fd_loader.pipeline.pieces import slabs
 from fd_loader.tensor.dtypes import BYTE
-from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor, View
-from fd_loader.tensor.pieces import slabs
-from fd_loader.tensor.pipeline import Batch, Pipeline
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fd_loader.cache.identity import Identity, path_text
 from fd_loader.checkpoint.hashing import hash_value
-from fd_loader.io.files import opened
+from fd_loader.storage.files import opened
 
 RECEIPT = re.compile(r"entry-([0-9a-f]{20})-([0-9a-f]{8})\.txt")
 """The key, and the model's tag."""

@@ -11,15 +11,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from fd_loader.cache.entry import MANIFEST, DamagedError, Entry, NewerFormatError, UnreadableError
+from fd_loader.cache.entry_writing import write_entry
 from fd_loader.cache.identity import Identity, Recorder, path_text
 from fd_loader.cache.locking import Lock, locking
 from fd_loader.cache.matching import difference, is_stamped
 from fd_loader.cache.receipts import RECEIPT, tag_of, write_receipt
-from fd_loader.cache.writing import write_entry
 from fd_loader.checkpoint.reading import PathLike
 from fd_loader.errors import LoaderError, WriteError
-from fd_loader.io.progress import Progress, reporting
-from fd_loader.io.writer import check_space, publishing
+from fd_loader.host.progress import Progress, reporting
+from fd_loader.storage.writer import check_space, publishing
 from fd_loader.tensor.lazy import LazyTensor
 
 _VARIABLE = "FD_LOADER_CACHE_DIR"

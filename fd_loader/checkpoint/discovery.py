@@ -21,7 +21,7 @@ from fd_loader.errors import LoaderError, listing, os_errors
 from fd_loader.formats import READERS
 from fd_loader.formats.jsonfile import read_object
 from fd_loader.formats.shapes import MOST_FILES, MOST_TENSORS
-from fd_loader.io.files import for_each_file
+from fd_loader.storage.files import for_each_file
 
 log = logging.getLogger(__name__)
 

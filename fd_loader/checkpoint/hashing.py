@@ -9,7 +9,7 @@ import orjson
 import xxhash
 
 from fd_loader.formats.jsonfile import read_json
-from fd_loader.io.memory import Array, raw
+from fd_loader.host.memory import Array, raw
 
 
 def hash_bytes(data: Array | bytes) -> str:

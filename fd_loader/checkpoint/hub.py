@@ -13,7 +13,7 @@ from pathlib import Path
 from fd_loader.checkpoint.discovery import Listing, discover, preferred, weight_files
 from fd_loader.errors import LoaderError, listing
 from fd_loader.formats import READERS
-from fd_loader.io.forks import postponing_forks
+from fd_loader.host.forks import postponing_forks
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _OUR_FOLDERS = re.compile(r"|rank[0-9]+|mtp")  # others hold exports for other runtimes

@@ -10,9 +10,9 @@ from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.kv_scale_file import read_scales, scale_files
 from fd_loader.checkpoint.kv_scale_names import ENDINGS
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
-from fd_loader.io.memory import Array
-from fd_loader.sharding.placement import Placement
-from fd_loader.tensor.eager import read
+from fd_loader.host.memory import Array
+from fd_loader.pipeline.eager import read
+from fd_loader.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
 
 DRAFT_FOLDER = "mtp"

@@ -18,7 +18,7 @@ from fd_loader.checkpoint.kv_scale_file import find_scales
 from fd_loader.checkpoint.kv_scale_names import FILE_NAME
 from fd_loader.errors import LoaderError
 from fd_loader.formats import safetensors
-from fd_loader.io.files import for_each_file, opened
+from fd_loader.storage.files import for_each_file, opened
 
 _PREFIX = "fd_loader."
 _METADATA = re.compile(rb'\{\s*"__metadata__"\s*:\s*(\{[^{}]*\})')

@@ -14,9 +14,9 @@ from fd_loader.checkpoint.order import in_order
 from fd_loader.checkpoint.rank_sets import Mark
 from fd_loader.checkpoint.writing import write_shards
 from fd_loader.errors import LoaderError
-from fd_loader.io.memory import Array
-from fd_loader.io.progress import Advance
-from fd_loader.tensor.filler import Filler
+from fd_loader.host.memory import Array
+from fd_loader.host.progress import Advance
+from fd_loader.pipeline.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor
 
 Place = tuple[Path, int]

@@ -15,7 +15,7 @@ from fd_loader.checkpoint.hub import find_files
 from fd_loader.checkpoint.quantization import restore_fp8, with_quantization
 from fd_loader.errors import LoaderError, listing
 from fd_loader.formats import READERS
-from fd_loader.io.files import for_each_file
+from fd_loader.storage.files import for_each_file
 from fd_loader.tensor.lazy import LazyTensor
 
 PathLike = str | os.PathLike[str]

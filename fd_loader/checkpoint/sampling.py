@@ -18,7 +18,7 @@ from zlib import crc32
 from xxhash import xxh3_64_intdigest
 
 from fd_loader.errors import LoaderError, os_errors
-from fd_loader.io.files import File, for_each_file
+from fd_loader.storage.files import File, for_each_file
 from fd_loader.tensor.lazy import LazyTensor, View, file_views
 
 _WINDOW = 512  # bytes

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from fd_loader.checkpoint.config import Config
-from fd_loader.io.memory import raw
-from fd_loader.tensor.eager import read
+from fd_loader.host.memory import raw
+from fd_loader.pipeline.eager import read
+from fd_loader.pipeline.pieces import PIECE
 from fd_loader.tensor.lazy import LazyTensor, View
-from fd_loader.tensor.pieces import PIECE
 
 _HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 

@@ -17,15 +17,15 @@ from fd_loader.checkpoint.order import in_order
 from fd_loader.errors import LoaderError, listing, os_errors
 from fd_loader.formats import safetensors
 from fd_loader.formats.jsonfile import write_json
-from fd_loader.io.memory import Array, MiB
-from fd_loader.io.progress import Advance, Progress, reporting
-from fd_loader.io.stages import clear_abandoned
-from fd_loader.io.writer import check_space, creating, publishing
-from fd_loader.tensor.filler import Filler
+from fd_loader.host.memory import Array, MiB
+from fd_loader.host.progress import Advance, Progress, reporting
+from fd_loader.pipeline.executor import THREADS, Batch, Pipeline, positive
+from fd_loader.pipeline.filler import Filler
+from fd_loader.pipeline.overflow import naming_overflows
+from fd_loader.pipeline.pieces import slabs
+from fd_loader.storage.stages import clear_abandoned
+from fd_loader.storage.writer import check_space, creating, publishing
 from fd_loader.tensor.lazy import LazyTensor
-from fd_loader.tensor.overflow import naming_overflows
-from fd_loader.tensor.pieces import slabs
-from fd_loader.tensor.pipeline import THREADS, Batch, Pipeline, positive
 
 SHARD_SIZE = 5 * 10**9
 _MOST_IN_SHARD = 100_000  # tensors; well within what a header may hold

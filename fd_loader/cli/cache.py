@@ -31,10 +31,10 @@ from fd_loader.cli.options import (
 )
 from fd_loader.cli.output import number_ranges, print_json, print_table, size
 from fd_loader.errors import LoaderError, os_errors
-from fd_loader.io.progress import reporting
+from fd_loader.host.progress import reporting
 from fd_loader.layouts.fastdeploy import share_for
+from fd_loader.placement import Placement
 from fd_loader.planning.share import Share
-from fd_loader.sharding.placement import Placement
 
 log = logging.getLogger(__name__)
 

@@ -20,14 +20,14 @@ from fd_loader.cli.options import Commands, add_command, checkpoint_of, count
 from fd_loader.cli.output import print_json, print_table, printable, size
 from fd_loader.cli.signals import unwinding_on_signals
 from fd_loader.errors import LoaderError
+from fd_loader.families.purposes import cast
 from fd_loader.formats import safetensors
 from fd_loader.formats.jsonfile import read_object, write_json
 from fd_loader.layouts import trtllm
 from fd_loader.layouts.trtllm_config import engine_config
+from fd_loader.placement import Placement
 from fd_loader.planning.model_index import ModelIndex
 from fd_loader.planning.share import holds_weights, share_of
-from fd_loader.sharding.placement import Placement
-from fd_loader.sharding.purposes import cast
 from fd_loader.tensor.dtypes import float_dtype
 from fd_loader.tensor.lazy import LazyTensor
 

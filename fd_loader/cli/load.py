@@ -24,9 +24,9 @@ from fd_loader.cli.options import (
 )
 from fd_loader.cli.output import print_json, print_table, size
 from fd_loader.layouts import checkpoint as layout
+from fd_loader.loading.delivery import stream
+from fd_loader.placement import Placement
 from fd_loader.planning.share import Share, share_of
-from fd_loader.runtime.loading import stream
-from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
 
 _Plan = Mapping[str, LazyTensor] | Request

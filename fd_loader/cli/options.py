@@ -12,10 +12,10 @@ from fd_loader.cache import Request
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.errors import LoaderError
 from fd_loader.formats.jsonfile import read_json
+from fd_loader.launch import Claim, check_claims, claim, together
+from fd_loader.placement import MOST_RANKS, Placement, launched
 from fd_loader.planning.share import Share
 from fd_loader.quantize.recipe import METHODS, Recipe
-from fd_loader.runtime.launch import Claim, check_claims, claim, together
-from fd_loader.sharding.placement import MOST_RANKS, Placement, launched
 
 Commands = Any  # argparse gives its subparsers no public type
 _T = TypeVar("_T")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from fd_loader.errors import listing
 from fd_loader.errors import printable as printable
-from fd_loader.sharding.experts import runs
+from fd_loader.planning.expert_slots import runs
 
 
 def size(count: float) -> str:

@@ -19,8 +19,8 @@ from fd_loader.cli.output import print_json, print_table, size
 from fd_loader.cli.signals import unwinding_on_signals
 from fd_loader.errors import LoaderError
 from fd_loader.layouts import checkpoint as layout
+from fd_loader.placement import Placement
 from fd_loader.planning.share import Share, share_of
-from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
 
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.kv_scale_names import attention_parts, fastdeploy_module
-from fd_loader.sharding.modules import ANY, Kind, Module, Span
-from fd_loader.sharding.placement import Role
-from fd_loader.sharding.purposes import ROUTING_BIAS
+from fd_loader.families.modules import ANY, Kind, Module, Span
+from fd_loader.families.purposes import ROUTING_BIAS
+from fd_loader.placement import Role
 
 Modules = dict[str, Module]
 

@@ -28,8 +28,8 @@ from fd_loader.families.blocks import (
     stacked,
     under,
 )
-from fd_loader.sharding.modules import Span
-from fd_loader.sharding.purposes import ROUTING_BIAS
+from fd_loader.families.modules import Span
+from fd_loader.families.purposes import ROUTING_BIAS
 
 
 def llama(config: Config) -> Model:

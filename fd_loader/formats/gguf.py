@@ -21,8 +21,8 @@ from fd_loader.errors import LoaderError
 from fd_loader.formats.impostors import impostor
 from fd_loader.formats.shapes import checked_shape
 from fd_loader.formats.unfinished import check_finished
-from fd_loader.io.files import File, opened
-from fd_loader.tensor.blocks import BLOCK_TYPES, block_type
+from fd_loader.storage.files import File, opened
+from fd_loader.tensor.block_types import BLOCK_TYPES, block_type
 from fd_loader.tensor.dtypes import BFLOAT16, DType
 from fd_loader.tensor.lazy import View
 from fd_loader.tensor.sources import Shape

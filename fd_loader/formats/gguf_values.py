@@ -9,12 +9,12 @@ from functools import cache, partial
 import numpy as np
 
 from fd_loader.errors import LoaderError
-from fd_loader.io.forks import postponing_forks
-from fd_loader.io.memory import Array
-from fd_loader.tensor.blocks import NARROW_FLOATS, BlockType, block_type, check_rows
-from fd_loader.tensor.copying import copy
+from fd_loader.host.forks import postponing_forks
+from fd_loader.host.memory import Array
+from fd_loader.kernels.copying import copy
+from fd_loader.pipeline.filler import Filler
+from fd_loader.tensor.block_types import NARROW_FLOATS, BlockType, block_type, check_rows
 from fd_loader.tensor.dtypes import BYTE, FLOAT32, DType
-from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor, compute, concat
 
 _TILE = 2 << 20  # values

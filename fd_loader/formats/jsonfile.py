@@ -11,7 +11,7 @@ import orjson
 
 from fd_loader.errors import LoaderError
 from fd_loader.formats.impostors import impostor
-from fd_loader.io.files import opened
+from fd_loader.storage.files import opened
 
 # Parsing takes memory for each value, and up to four bytes for each character. These keep it under half a gigabyte.
 MOST_BYTES = 80_000_000

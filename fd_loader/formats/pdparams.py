@@ -22,10 +22,10 @@ from fd_loader.formats.impostors import impostor
 from fd_loader.formats.pickles import Global, Machine, Run, pickle_errors
 from fd_loader.formats.shapes import checked_shape
 from fd_loader.formats.unfinished import check_finished
-from fd_loader.io.files import File, opened
-from fd_loader.io.memory import Array, raw
+from fd_loader.host.memory import Array, raw
+from fd_loader.pipeline.filler import Filler
+from fd_loader.storage.files import File, opened
 from fd_loader.tensor.dtypes import BFLOAT16, BYTE, FP8, DType
-from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor, View, compute
 
 _PARAMETER_NAMES = "StructuredToParameterName@@"

@@ -24,10 +24,10 @@ from fd_loader.formats.impostors import impostor
 from fd_loader.formats.pickles import pickle_errors
 from fd_loader.formats.pytorch_pickle import Storage, TorchMachine, Window
 from fd_loader.formats.unfinished import check_finished
-from fd_loader.io.files import File, opened
-from fd_loader.io.memory import Array, raw
+from fd_loader.host.memory import Array, raw
+from fd_loader.pipeline.filler import Filler
+from fd_loader.storage.files import File, opened
 from fd_loader.tensor.dtypes import BYTE
-from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor, Source, View, compute
 
 log = logging.getLogger(__name__)

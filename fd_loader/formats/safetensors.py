@@ -19,9 +19,9 @@ from fd_loader.formats.impostors import impostor
 from fd_loader.formats.jsonfile import too_much
 from fd_loader.formats.shapes import MOST_AXES, MOST_TENSORS, checked_shape
 from fd_loader.formats.unfinished import check_finished
-from fd_loader.io.files import File, opened
-from fd_loader.io.libc import PAGE
-from fd_loader.tensor.blocks import NARROW_FLOATS, block_type, check_rows
+from fd_loader.host.libc import PAGE
+from fd_loader.storage.files import File, opened
+from fd_loader.tensor.block_types import NARROW_FLOATS, block_type, check_rows
 from fd_loader.tensor.dtypes import BFLOAT16, FP8, DType
 from fd_loader.tensor.lazy import LazyTensor, View
 from fd_loader.tensor.sources import Shape

@@ -10,9 +10,9 @@ import os
 from collections.abc import Mapping
 
 from fd_loader.errors import LoaderError
-from fd_loader.io.files import File
-from fd_loader.io.libc import PAGE
-from fd_loader.io.zeros import Zeros, zero_runs
+from fd_loader.host.libc import PAGE
+from fd_loader.storage.files import File
+from fd_loader.storage.zeros import Zeros, zero_runs
 from fd_loader.tensor.lazy import LazyTensor, View
 
 _GLANCE = 64  # bytes that show whether values are dense

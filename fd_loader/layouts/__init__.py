@@ -9,9 +9,9 @@ from fd_loader.checkpoint.rank_inputs import rank_inputs
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
 from fd_loader.errors import LoaderError, listing
 from fd_loader.layouts import checkpoint, fastdeploy, trtllm
+from fd_loader.placement import Placement
 from fd_loader.planning.share import share_of
 from fd_loader.quantize.recipe import Quantization, Recipe
-from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
 
 _OPTIONS = {

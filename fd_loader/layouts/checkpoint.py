@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fd_loader.errors import LoaderError
+from fd_loader.families.purposes import cast_all
 from fd_loader.planning.share import Share
-from fd_loader.sharding.purposes import cast_all
-from fd_loader.sharding.weights import Weight, apply
+from fd_loader.planning.weights import Weight, apply
 from fd_loader.tensor.dtypes import float_dtype
 from fd_loader.tensor.lazy import LazyTensor
 

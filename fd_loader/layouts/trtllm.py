@@ -7,15 +7,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from fd_loader.errors import LoaderError, listing
-from fd_loader.io.memory import Array
+from fd_loader.families.modules import Kind, Span
+from fd_loader.families.purposes import is_positional
+from fd_loader.host.memory import Array
+from fd_loader.kernels.copying import copy
 from fd_loader.layouts import checkpoint
+from fd_loader.pipeline.filler import Filler
+from fd_loader.placement import Placement
 from fd_loader.planning.share import Share
-from fd_loader.sharding.modules import Kind, Span
-from fd_loader.sharding.placement import Placement
-from fd_loader.sharding.purposes import is_positional
-from fd_loader.tensor.copying import copy
 from fd_loader.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, DType, float_dtype
-from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor, compute, concat, pad, stack
 
 _TYPES = (BFLOAT16, FLOAT16, FLOAT32)

@@ -6,7 +6,7 @@ from typing import Any
 
 from fd_loader.checkpoint.config import Config
 from fd_loader.errors import LoaderError
-from fd_loader.sharding.placement import Placement
+from fd_loader.placement import Placement
 from fd_loader.tensor.dtypes import DType
 
 _SIZES = (

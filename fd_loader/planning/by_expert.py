@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fd_loader.families.purposes import needed_by_all_ranks
 from fd_loader.planning.expert_choice import is_stack, shared_out
 from fd_loader.planning.share import Share
-from fd_loader.sharding.purposes import needed_by_all_ranks
 from fd_loader.tensor.lazy import LazyTensor
 
 Key = tuple[int, int]

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from fd_loader.errors import LoaderError, listing
 from fd_loader.families.blocks import TOGETHER
+from fd_loader.families.modules import Module
+from fd_loader.families.purposes import ROUTING_BIAS, is_positional, is_quantization_part
 from fd_loader.planning.expert_choice import ExpertChoice
 from fd_loader.planning.model_index import ModelIndex, Submodel
-from fd_loader.sharding.modules import Module
-from fd_loader.sharding.packing import MATRICES
-from fd_loader.sharding.purposes import ROUTING_BIAS, is_positional, is_quantization_part
-from fd_loader.sharding.weights import Weight
+from fd_loader.planning.packing import MATRICES
+from fd_loader.planning.weights import Weight
 from fd_loader.tensor.dtypes import FLOATS, FP8
 
 _TOWER_BLOCK = re.compile(r"(.*\.(?:blocks|layers)\.)([0-9]{1,9})\.(.*)", re.DOTALL)

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import cache, cached_property
 
 from fd_loader.errors import LoaderError
-from fd_loader.sharding.modules import InexactCutError, Kind, Module, UnknownOrderError
-from fd_loader.sharding.packing import MATRICES, Axes, Packing, ShapeError
-from fd_loader.sharding.weights import Cut, Weight, apply, translate
-from fd_loader.tensor.blocks import block_type
+from fd_loader.families.modules import InexactCutError, Kind, Module, UnknownOrderError
+from fd_loader.planning.packing import MATRICES, Axes, Packing, ShapeError
+from fd_loader.planning.weights import Cut, Weight, apply, translate
+from fd_loader.tensor.block_types import block_type
 from fd_loader.tensor.lazy import LazyTensor, pad
 
 _Signature = tuple[object, ...]

@@ -11,13 +11,13 @@ from itertools import accumulate
 
 from fd_loader.checkpoint.config import MOST_COUNT
 from fd_loader.errors import LoaderError, listing
+from fd_loader.families.modules import Kind, Module
+from fd_loader.families.purposes import is_activation_scale, needed_by_all_ranks
+from fd_loader.placement import Placement
+from fd_loader.planning.expert_slots import layer_map, local_experts, runs
 from fd_loader.planning.model_index import LayerExperts, ModelIndex, Submodel, expert_number
-from fd_loader.sharding.experts import layer_map, local_experts, runs
-from fd_loader.sharding.modules import Kind, Module
-from fd_loader.sharding.placement import Placement
-from fd_loader.sharding.purposes import is_activation_scale, needed_by_all_ranks
-from fd_loader.sharding.weights import Weight
-from fd_loader.tensor.blocks import block_type
+from fd_loader.planning.weights import Weight
+from fd_loader.tensor.block_types import block_type
 from fd_loader.tensor.dtypes import FLOATS
 from fd_loader.tensor.lazy import LazyTensor, take
 

@@ -11,9 +11,9 @@ from fd_loader.checkpoint.kv_scale_file import FP8_MAX
 from fd_loader.checkpoint.kv_scale_names import FASTDEPLOY_SCALES, FILE_NAME, FP8_CACHE, fastdeploy_scale, sides_of
 from fd_loader.checkpoint.rank_inputs import RankInputs
 from fd_loader.errors import LoaderError
-from fd_loader.io.memory import Array
+from fd_loader.host.memory import Array
+from fd_loader.placement import Placement
 from fd_loader.planning.model_index import ModelIndex, Submodel
-from fd_loader.sharding.placement import Placement
 
 _STATIC_CACHES = (FP8_CACHE, "float8_e4m3fn_zp", "int8", "int8_zp", "int4_zp")
 

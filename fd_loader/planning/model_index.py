@@ -15,8 +15,8 @@ from fd_loader.checkpoint.kv_scale_names import FASTDEPLOY_MODULES
 from fd_loader.errors import LoaderError
 from fd_loader.families import FAMILIES, STACKS, family_of, qkv_runs
 from fd_loader.families.blocks import Model, Modules
-from fd_loader.sharding.modules import Kind, Module
-from fd_loader.sharding.weights import Weight
+from fd_loader.families.modules import Kind, Module
+from fd_loader.planning.weights import Weight
 from fd_loader.tensor.lazy import LazyTensor
 
 _LAYER = re.compile(r"((?:.*?\.)?)(layers|mtp_block|blk)\.([0-9]{1,9})\.(.*)", re.DOTALL)

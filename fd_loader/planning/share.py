@@ -10,16 +10,16 @@ from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.rank_inputs import RankInputs
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError, listing
+from fd_loader.families.modules import InexactCutError, Kind
+from fd_loader.placement import Placement
 from fd_loader.planning.completeness import Completeness
 from fd_loader.planning.cutter import Cutter
 from fd_loader.planning.expert_choice import ExpertChoice
 from fd_loader.planning.kv_scale_checks import check_scales
 from fd_loader.planning.model_index import LayerExperts, ModelIndex, Submodel
+from fd_loader.planning.packing import Packing, ShapeError
 from fd_loader.planning.stages import Stage
-from fd_loader.sharding.modules import InexactCutError, Kind
-from fd_loader.sharding.packing import Packing, ShapeError
-from fd_loader.sharding.placement import Placement
-from fd_loader.sharding.weights import Weight
+from fd_loader.planning.weights import Weight
 from fd_loader.tensor.lazy import concat, pad
 
 VOCABULARY_STEP = 64

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fd_loader.checkpoint.rank_inputs import RankInputs
+from fd_loader.pipeline.footprint import bytes_read
+from fd_loader.placement import Placement
 from fd_loader.planning.model_index import LayerExperts
 from fd_loader.planning.share import Share, share_of
-from fd_loader.sharding.placement import Placement
-from fd_loader.tensor.footprint import bytes_read
 from fd_loader.tensor.lazy import LazyTensor
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import cached_property
 
 from fd_loader.errors import LoaderError
+from fd_loader.families.modules import Kind
+from fd_loader.placement import Placement, divide
 from fd_loader.planning.model_index import LayerExperts, ModelIndex, Submodel
-from fd_loader.sharding.modules import Kind
-from fd_loader.sharding.placement import Placement, divide
-from fd_loader.sharding.weights import Weight
+from fd_loader.planning.weights import Weight
 
 
 class Stage:

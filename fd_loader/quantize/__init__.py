@@ -1,1 +1,1 @@
-"""Quantizers that give the bytes a FastDeploy server computes for itself."""
+"""Which quantization a server asks for, and each method as lazy tensors."""

@@ -1,1 +1,1 @@
-"""Lazy tensors, and the executor that fills arrays from them."""
+"""Lazy tensors and their element types."""

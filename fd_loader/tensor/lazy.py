@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fd_loader.errors import LoaderError
-from fd_loader.io.files import File
-from fd_loader.io.memory import Array, raw
+from fd_loader.host.memory import Array, raw
+from fd_loader.storage.files import File
 from fd_loader.tensor.dtypes import DType
 from fd_loader.tensor.sources import Computation, Output, Shape
 
@@ -69,7 +69,7 @@ class LazyTensor(ABC):
 
     def numpy(self) -> Array:
         """Read the tensor into a new, writable array."""
-        from fd_loader.tensor.eager import read  # which is built on this module
+        from fd_loader.pipeline.eager import read  # which is built on this module
 
         return read([self])[0]
 

@@ -28,7 +28,7 @@ cpu_host.install()
 from fastdeploy import config as fastdeploy_config  # noqa: E402, F401
 from fastdeploy.model_executor.model_loader import default_loader, default_loader_v1  # noqa: E402
 
-from fd_loader.server import register  # noqa: E402
+from fd_loader.plugin import register  # noqa: E402
 
 HOOKS = [
     (default_loader_v1, "is_weight_cache_enabled"),
@@ -208,7 +208,7 @@ def test_a_missing_tensor_is_an_error_that_names_it(recorded, tmp_path, cache, n
 
 
 def test_a_model_that_we_do_not_know_loads_from_whole_tensors(recorded, monkeypatch):
-    monkeypatch.setattr("fd_loader.server.feed.PROVEN", set())
+    monkeypatch.setattr("fd_loader.plugin.feed.PROVEN", set())
     run = {"tp": 2, "dp": 2, "ep": True, "rank": 3, "quantization": "wint8"}
     assert loaded(recorded("qwen3_moe"), **run) == by_stock(recorded("qwen3_moe"), **run)
 
@@ -603,7 +603,7 @@ def test_qkv_that_is_stored_by_kv_head(recorded, tmp_path, run):
 def any_class(request, monkeypatch):
     """Models that are planned by their family's rules, and those that get whole tensors."""
     if request.param == "other":
-        monkeypatch.setattr("fd_loader.server.feed.PROVEN", set())
+        monkeypatch.setattr("fd_loader.plugin.feed.PROVEN", set())
 
 
 @pytest.mark.parametrize("quantization", [None, "wint8"])

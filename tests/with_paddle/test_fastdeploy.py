@@ -31,7 +31,7 @@ def test_only_fd_plugins_gives_us_both_loaders_whichever_is_imported_first(monke
         monkeypatch.setenv("FD_PLUGINS", plugins)
     monkeypatch.setenv("PYTHONPATH", f"{TESTS}{os.pathsep}{TESTS.parent}", prepend=os.pathsep)
     script = (
-        f"import fd_loader.server, cpu_host; cpu_host.install(); import fastdeploy.model_executor.{first}\n"
+        f"import fd_loader.plugin, cpu_host; cpu_host.install(); import fastdeploy.model_executor.{first}\n"
         "from fastdeploy.model_executor.model_loader import DefaultModelLoader as A, DefaultModelLoaderV1 as B\n"
         "print(A.load_weights.__module__, B.load_weights.__module__)"
     )

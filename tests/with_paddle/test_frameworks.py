@@ -8,7 +8,7 @@ import pytest
 from checkpoints import BF16, DTYPES, FP8, arrays, assert_same, framed, loaded, run_python, values, write
 
 import fd_loader as fd
-from fd_loader.runtime import filling, paddle_tensors
+from fd_loader.loading import filling, paddle_tensors
 
 WEIGHTS = arrays({"embed.weight": (10, 4), "linear.weight": (4, 6), "linear.bias": (6,)})
 

@@ -91,7 +91,7 @@ def test_one_nodes_trouble_ends_every_rank_with_its_message(recorded, tmp_path, 
 SERVER = """
 import pathlib, sys
 import paddle, pytest, small_host
-from fd_loader.server import register
+from fd_loader.plugin import register
 paddle.distributed.init_parallel_env()
 loader = small_host.install(pytest.MonkeyPatch())[0].DefaultModelLoaderV1
 register()

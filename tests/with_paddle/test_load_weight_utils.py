@@ -121,7 +121,7 @@ PADDLEFORMERS = """
 import json, sys, numpy as np
 from functools import partial
 from paddleformers.transformers.conversion_utils import split_or_merge_func
-from fd_loader.server.mappings import cut
+from fd_loader.plugin.mappings import cut
 from fd_loader.tensor.lazy import from_array
 split = split_or_merge_func(is_split=True, tensor_model_parallel_size=2, tensor_parallel_rank=1, num_attention_heads=4)
 weight, results = np.random.default_rng(0).random((24, 48), np.float32), []

@@ -11,7 +11,7 @@ from checkpoints import BF16, LLAMA, assert_same, model, nbytes, read_back, writ
 
 import fd_loader as fd
 from fd_loader.cli import main
-from fd_loader.quantize import integer
+from fd_loader.kernels import integer
 from fd_loader.tensor.lazy import pad
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

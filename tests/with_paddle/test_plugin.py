@@ -18,7 +18,8 @@ from recorded_runs import CASES, flags
 
 import fd_loader as fd
 from fd_loader.cli import main
-from fd_loader.server import register, start
+from fd_loader.plugin import rank_load as start
+from fd_loader.plugin import register
 
 NAME = "qwen3_moe"
 RUNS = [r for r in CASES[NAME]["runs"] if r["quantization"] in (None, "wint8") and not r["sequence_parallel"]]
@@ -82,7 +83,7 @@ class Popping(paddle.nn.Layer):
 def test_the_entry_point_is_cheap_to_import():
     (point,) = entry_points(group="fastdeploy.model_register_plugins", name="fd_loader")
     assert point.load() is register
-    script = "import sys, fd_loader.server.hooks; print({'paddle', 'numba', 'fastdeploy'} & set(sys.modules))"
+    script = "import sys, fd_loader.plugin.hooks; print({'paddle', 'numba', 'fastdeploy'} & set(sys.modules))"
     assert run_python("-c", script).strip() == "set()"
 
 

@@ -14,9 +14,9 @@ from test_plugin import NAME, digests, host  # noqa: F401
 
 from fd_loader.checkpoint.hashing import hash_bytes
 from fd_loader.cli import main
-from fd_loader.quantize.lazy import quantized
+from fd_loader.plugin import engine
+from fd_loader.quantize.methods import quantized
 from fd_loader.quantize.recipe import Recipe
-from fd_loader.server import engine
 from fd_loader.tensor.lazy import from_array
 
 

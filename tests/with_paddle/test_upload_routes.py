@@ -8,7 +8,7 @@ import pytest
 from late_driver import LateDriver, differing, saved
 
 import fd_loader as fd
-from fd_loader.runtime import filling, paddle_side
+from fd_loader.loading import filling, paddle_side
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def test_slabs_reach_a_tensor_that_is_not_on_the_current_device(tmp_path, monkey
 def test_saving_from_a_device_downloads_each_byte_once(monkeypatch, as_if_on_gpu, dtype, turned):
     import paddle
 
-    from fd_loader.server import live
+    from fd_loader.plugin import live_parameters as live
 
     def numpy(tensor):
         fetched.append(tensor._holder_size())  # all that a GPU's `numpy()` copies

@@ -14,8 +14,8 @@ import paddle
 import safetensors.paddle
 
 import fd_loader as fd
-from fd_loader.io.memory import Allocator
-from fd_loader.runtime.paddle_tensors import from_numpy, host_memory
+from fd_loader.host.memory import Allocator
+from fd_loader.loading.paddle_tensors import from_numpy, host_memory
 from fd_loader.tensor.dtypes import BFLOAT16
 from fd_loader.tensor.lazy import file_views
 

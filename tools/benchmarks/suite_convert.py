@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks import models
 from benchmarks.harness import OURS, Result, Workspace, memory, race, warm
 from fd_loader.cli import main
-from fd_loader.io.writer import sync
+from fd_loader.storage.writer import sync
 
 TP = 2
 Tensors = dict[str, torch.Tensor]

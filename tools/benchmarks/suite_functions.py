@@ -14,7 +14,7 @@ import safetensors.numpy
 import fd_loader as fd
 from benchmarks import models, peers
 from benchmarks.harness import OURS, Contender, Result, Workspace, race, warm
-from fd_loader.io.writer import sync
+from fd_loader.storage.writer import sync
 
 _RANK = fd.Placement(tp_size=4, tp_rank=1)
 

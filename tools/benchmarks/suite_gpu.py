@@ -21,11 +21,11 @@ from safetensors import safe_open
 import fd_loader as fd
 from benchmarks import models
 from benchmarks.harness import OURS, Contender, Result, Workspace, evict, warm
-from fd_loader.io.memory import raw
-from fd_loader.runtime.cuda import CudaDriver
-from fd_loader.runtime.upload import located_slabs, upload
-from fd_loader.tensor.filler import Filler
-from fd_loader.tensor.pipeline import Pipeline
+from fd_loader.host.memory import raw
+from fd_loader.loading.gpu.driver import CudaDriver
+from fd_loader.loading.gpu.ring import located_slabs, upload
+from fd_loader.pipeline.executor import Pipeline
+from fd_loader.pipeline.filler import Filler
 
 DEVICE = "cuda:0"
 BLOCKING, READ, BUS = "blocking copies", "our read alone", "a pinned copy alone"

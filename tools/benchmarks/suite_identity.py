@@ -10,9 +10,9 @@ from benchmarks import models
 from benchmarks.harness import OURS, Result, Workspace, evict, race, warm
 from fd_loader.cache.identity import Identity
 from fd_loader.checkpoint.rank_inputs import rank_inputs
+from fd_loader.launch import fingerprint
 from fd_loader.planning.share import share_of
 from fd_loader.quantize.recipe import Recipe
-from fd_loader.runtime.launch import fingerprint
 
 RANK = fd.Placement(ep_size=8, ep_rank=3)
 LOAD = "the rank's load"

@@ -54,8 +54,8 @@ def _loaders(cpu_host: Any) -> dict[str, Callable[[Any], object]]:
     import fastdeploy.config  # noqa: F401  (the loaders cannot be the first to import it)
     from fastdeploy.model_executor.model_loader import default_loader_v1 as module
 
-    from fd_loader.server import register
-    from fd_loader.server.live import release
+    from fd_loader.plugin import register
+    from fd_loader.plugin.live_parameters import release
 
     loader = module.DefaultModelLoaderV1
     methods, verdict = (
@@ -92,7 +92,7 @@ def _from_memory(load: Callable[[], object], kept: list[Any]) -> object:
         kept[:] = kept or fd.load(tensors, progress=False).items()
         yield from kept
 
-    with mock.patch("fd_loader.server.start.stream", stream):
+    with mock.patch("fd_loader.plugin.rank_load.stream", stream):
         return load()
 
 

@@ -10,7 +10,7 @@ from fd_loader.checkpoint.gguf.metadata import MODELS
 from fd_loader.errors import LoaderError
 from fd_loader.formats.gguf_values import dequantized
 from fd_loader.formats.shapes import MOST_TENSORS
-from fd_loader.tensor.blocks import block_type
+from fd_loader.tensor.block_types import block_type
 from fd_loader.tensor.dtypes import FLOAT32
 from fd_loader.tensor.lazy import Concat, LazyTensor, View
 

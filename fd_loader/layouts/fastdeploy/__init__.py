@@ -12,10 +12,10 @@ from fd_loader.errors import LoaderError, listing
 from fd_loader.layouts.fastdeploy.decoder import add_draft, add_main_model
 from fd_loader.layouts.fastdeploy.parameters import Parameters
 from fd_loader.layouts.fastdeploy.quirks import QUIRKS
+from fd_loader.placement import Placement
+from fd_loader.planning.expert_slots import require_equal_shares
 from fd_loader.planning.share import Share, share_of
 from fd_loader.quantize.recipe import Recipe
-from fd_loader.sharding.experts import require_equal_shares
-from fd_loader.sharding.placement import Placement
 from fd_loader.tensor.lazy import LazyTensor
 
 

@@ -9,10 +9,10 @@ import numpy as np
 from fd_loader.checkpoint.kv_scale_file import FP8_MAX
 from fd_loader.checkpoint.kv_scale_names import FP8_CACHE, fastdeploy_module
 from fd_loader.errors import LoaderError
-from fd_loader.io.memory import Array
+from fd_loader.host.memory import Array
 from fd_loader.layouts.fastdeploy.parameters import Parameters, only, plain
+from fd_loader.pipeline.filler import Filler
 from fd_loader.tensor.dtypes import FLOAT32
-from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import compute, stack
 
 

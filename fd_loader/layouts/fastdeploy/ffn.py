@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from fd_loader.families.purposes import ROUTING_BIAS
 from fd_loader.layouts.fastdeploy.parameters import Parameters, as_held, only, plain
-from fd_loader.sharding.purposes import ROUTING_BIAS
 from fd_loader.tensor.dtypes import FLOAT32
 from fd_loader.tensor.lazy import stack
 

@@ -8,15 +8,15 @@ import numpy as np
 
 from fd_loader.checkpoint.kv_scale_names import FP8_CACHE
 from fd_loader.errors import LoaderError
-from fd_loader.io.memory import Array
+from fd_loader.host.memory import Array
 from fd_loader.layouts.fastdeploy.quirks import Quirks
 from fd_loader.layouts.fastdeploy.supply import Supply, no_parameter
+from fd_loader.pipeline.filler import Filler
 from fd_loader.planning.share import Share
-from fd_loader.quantize.lazy import for_machete, is_quantized_as, machete_group, quantized
+from fd_loader.planning.weights import Weight
+from fd_loader.quantize.methods import for_machete, is_quantized_as, machete_group, quantized
 from fd_loader.quantize.recipe import Recipe
-from fd_loader.sharding.weights import Weight
 from fd_loader.tensor.dtypes import FLOAT32, FLOATS
-from fd_loader.tensor.filler import Filler
 from fd_loader.tensor.lazy import LazyTensor, compute
 
 

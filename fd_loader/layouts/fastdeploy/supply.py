@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from fd_loader.checkpoint import kv_scale_names
 from fd_loader.errors import LoaderError, listing
+from fd_loader.families.purposes import cast_parts, is_positional
 from fd_loader.planning.expert_choice import is_stack
 from fd_loader.planning.share import Share
-from fd_loader.sharding.purposes import cast_parts, is_positional
-from fd_loader.sharding.weights import Weight, fuse
+from fd_loader.planning.weights import Weight, fuse
 from fd_loader.tensor.dtypes import DType
 
 

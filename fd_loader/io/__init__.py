@@ -1,1 +1,0 @@
-"""Moving bytes between files and memory at the speed of the device."""

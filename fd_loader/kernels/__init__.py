@@ -1,0 +1,1 @@
+"""Everything that Numba compiles: copies, transposes, casts and quantizers."""

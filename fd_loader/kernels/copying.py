@@ -1,0 +1,80 @@
+"""Copying between arrays whatever their strides and types, with Numba's kernels where NumPy is slow."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from fd_loader.host.forks import postponing_forks
+from fd_loader.host.memory import Array
+from fd_loader.kernels.cast_checks import check_cast
+from fd_loader.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
+
+_KERNELS_FROM = 1 << 15  # elements of a matrix; small models never pay for importing Numba
+_BITS_FROM = 1 << 10
+_CONVERTIBLE = (BFLOAT16, FLOAT16, FLOAT32)
+_BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
+
+@cache
+def compiled(module: str) -> Any:
+    """One of this package's Numba modules, on first use."""
+    with postponing_forks:  # which also keeps two threads from starting Numba's import at once, and breaking it
+        return import_module(f"fd_loader.kernels.{module}")
+
+
+def copy(source: Array, out: Array) -> None:
+    """`out[...] = source`, unless a cast overflows."""
+    size = source.size
+    if size >= _KERNELS_FROM and _copy_with_kernels(source, out):
+        return
+    if source.dtype != out.dtype:
+        with np.errstate(over="ignore", invalid="ignore"):
+            out[...] = source
+            check_cast(source, out)
+    elif size >= _BITS_FROM and (bits := _BITS.get(out.itemsize)):
+        out.view(bits)[...] = source.view(bits)  # ml_dtypes' types are copied one element at a time
+    else:
+        out[...] = source
+
+
+def _copy_with_kernels(source: Array, out: Array) -> bool:
+    """False if NumPy is to do the copy, or to do it again and find the value that overflowed."""
+    cast = source.dtype != out.dtype
+    if source.itemsize > 4 or (cast and not (source.dtype in _CONVERTIBLE and out.dtype in _CONVERTIBLE)):
+        return False
+    read_along, write_along = _dense_axis(source), _dense_axis(out)
+    if read_along is None or write_along is None or (read_along == write_along and not cast):
+        return False
+
+    # Both arrays as stacks of matrices, in which the rows of `out` are dense.
+    inner = [write_along] if read_along == write_along else [read_along, write_along]
+    order = sorted((axis for axis in range(out.ndim) if axis not in inner), key=out.shape.__getitem__) + inner
+    source, out = np.atleast_2d(source.transpose(order), out.transpose(order))
+    if out.shape[-2] * out.shape[-1] < _KERNELS_FROM // 8:
+        return False
+
+    kernels = compiled("matrix_copies")
+    for index in np.ndindex(out.shape[:-2]):
+        matrix, window = source[index], out[index]
+        if read_along == write_along:
+            if not kernels.convert(matrix, window):
+                return False
+        elif cast:
+            converted = np.empty(matrix.T.shape, out.dtype)
+            if not kernels.convert(matrix.T, converted):
+                return False
+            kernels.transpose(converted, window)
+        else:
+            kernels.transpose(matrix.T, window)
+    return True
+
+
+def _dense_axis(array: Array) -> int | None:
+    for axis, stride in enumerate(array.strides):
+        if stride == array.itemsize and array.shape[axis] > 1:
+            return axis
+    return None

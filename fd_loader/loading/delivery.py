@@ -1,0 +1,155 @@
+"""The calls that move a plan's bytes into memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from fd_loader.checkpoint.order import in_order
+from fd_loader.errors import LoaderError
+from fd_loader.host.memory import Array
+from fd_loader.host.progress import Progress, reporting
+from fd_loader.loading import paddle_side
+from fd_loader.loading.filling import fill
+from fd_loader.loading.targets import Job, match
+from fd_loader.pipeline.executor import Pipeline
+from fd_loader.pipeline.filler import Filler
+from fd_loader.pipeline.overflow import naming_overflows
+from fd_loader.storage.reader import Observer
+from fd_loader.tensor.block_types import as_bytes, block_type
+from fd_loader.tensor.lazy import LazyTensor
+
+Named = Sequence[tuple[str, LazyTensor]]
+
+
+def stream(
+    tensors: Mapping[str, Any],
+    *,
+    framework: str = "paddle",
+    threads: int | None = None,
+    memory_limit: int | None = None,
+    progress: Progress = None,
+    observer: Observer | None = None,
+) -> Generator[tuple[str, Any], None, None]:
+    """`(name, tensor)` pairs in natural order, read ahead by up to `threads` threads within `memory_limit` bytes.
+
+    Each tensor is the caller's to keep and to write to. One that is larger than the limit is read on its own.
+    Closing or dropping the iterator ends its threads and closes its files.
+    """
+    named = deliverable(in_order(tensors), framework)
+    wrap = _wrapper(framework)
+    filler = Filler(observer)
+    filler.expect(tensor for _, tensor in named)
+    pipeline = Pipeline(named, filler, threads=threads, memory_limit=memory_limit)
+
+    def pairs() -> Generator[tuple[str, Any], None, None]:
+        total = sum(tensor.nbytes for _, tensor in named)
+        with (
+            filler,
+            naming_overflows(named),
+            reporting(progress, "Loading", total) as advance,
+            closing(pipeline.in_order()) as batches,
+        ):
+            filler.watch([tensor for _, tensor in named], memory_limit)  # beyond it, the consumer sets the pace
+            for batch in batches:
+                advance(batch.nbytes)
+                yield from zip(batch.keys, map(wrap, batch.arrays), strict=True)
+
+    return pairs()
+
+
+def load(
+    tensors: Mapping[str, Any],
+    *,
+    framework: str = "paddle",
+    device: Any = None,
+    threads: int | None = None,
+    progress: Progress = None,
+    upload: str | None = None,
+) -> dict[str, Any]:
+    """All the tensors, in natural order, each owning its memory: on the CPU, or on a Paddle `device` ("gpu:0").
+
+    `upload` is how they reach an NVIDIA GPU: by "paddle"'s own copy, or through a "ring" of pinned memory. The
+    default is the variable FD_LOADER_UPLOAD, and then "paddle".
+    """
+    named = deliverable(in_order(tensors), framework)
+    with Filler() as filler:
+        return deliver(named, filler, framework, place_of(framework, device), threads, progress, upload)
+
+
+def load_into(
+    target: Any,
+    tensors: Mapping[str, Any],
+    *,
+    threads: int | None = None,
+    progress: Progress = None,
+    upload: str | None = None,
+) -> None:
+    """Fill a `paddle.nn.Layer`, or a mapping of Paddle tensors or NumPy arrays, in place.
+
+    Names, shapes and types must all agree, which is checked before any byte moves. Tied parameters need only one
+    of their names. Those built under `paddle.LazyGuard` are allocated on the current device. `upload` is as
+    for `load`.
+    """
+    matched = match(target, in_order(tensors))
+    with Filler() as filler:
+        fill_jobs(matched, filler, threads, progress, upload)
+
+
+def deliverable(named: Named, framework: str) -> Named:
+    """The tensors in types that the framework has: Paddle takes GGUF's blocks as bytes."""
+    if framework == "numpy":
+        return named
+    if framework != "paddle":
+        raise LoaderError(f'framework must be "paddle" or "numpy", not {framework!r}')
+    examples = {tensor.dtype: name for name, tensor in reversed(named)}
+    for dtype, name in examples.items():
+        if not block_type(dtype):
+            paddle_side().check_supported(name, dtype)
+    return [(name, as_bytes(tensor)) for name, tensor in named] if any(map(block_type, examples)) else named
+
+
+def deliver(
+    named: Named,
+    filler: Filler,
+    framework: str,
+    place: Any,
+    threads: int | None,
+    progress: Progress,
+    upload: str | None = None,
+) -> dict[str, Any]:
+    """New tensors, filled, for what is `deliverable` and at a `place_of`."""
+    if place is None:
+        jobs = [(name, tensor, filler.empty_like(tensor)) for name, tensor in named]
+    else:
+        jobs = [(name, tensor, paddle_side().empty(name, tensor.shape, tensor.dtype, place)) for name, tensor in named]
+    fill_jobs(jobs, filler, threads, progress, upload)
+    wrap = _wrapper(framework) if place is None else _same
+    return {name: wrap(out) for name, _, out in jobs}
+
+
+def fill_jobs(
+    jobs: Sequence[Job], filler: Filler, threads: int | None, progress: Progress, upload: str | None = None
+) -> None:
+    filler.watch([tensor for _, tensor, _ in jobs])
+    with naming_overflows(job[:2] for job in jobs):
+        fill(jobs, filler, threads, progress, upload)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _wrapper(framework: str) -> Callable[[Array], Any]:
+    return _same if framework == "numpy" else paddle_side().from_numpy
+
+
+def place_of(framework: str, device: Any) -> Any:
+    """The Paddle place to allocate on, or None for host memory."""
+    if device is None or (isinstance(device, str) and device == "cpu"):
+        return None
+    if framework == "numpy":
+        raise LoaderError(f'NumPy arrays cannot be on device {device!r}; pass framework="paddle"')
+    place = paddle_side().place_of(device)
+    return None if paddle_side().is_host(place) else place

@@ -1,0 +1,102 @@
+"""Filling allocated destinations, each by the shortest route to where it lives."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from fd_loader.errors import LoaderError
+from fd_loader.host.memory import Array, MiB
+from fd_loader.host.progress import Advance, Progress, reporting
+from fd_loader.loading import paddle_side
+from fd_loader.loading.gpu.driver import CudaDriver
+from fd_loader.loading.gpu.ring import Transfer, located_slabs
+from fd_loader.loading.gpu.ring import upload as upload_through_ring
+from fd_loader.loading.targets import Job
+from fd_loader.pipeline.executor import Pipeline
+from fd_loader.pipeline.filler import Filler
+from fd_loader.pipeline.pieces import PIECE
+from fd_loader.tensor.lazy import LazyTensor
+
+UPLOAD_VARIABLE = "FD_LOADER_UPLOAD"
+_SLAB = 32 * MiB
+_SMALLEST_TASK = MiB
+
+
+def fill(
+    jobs: Sequence[Job], filler: Filler, threads: int | None, progress: Progress, upload: str | None = None
+) -> None:
+    """Host memory is read into directly. A device is copied to by Paddle, or, if `upload` says so, by the ring."""
+    use_ring = wants_ring(upload)
+    arrays: list[Array] = []
+    on_host: list[LazyTensor] = []
+    on_cuda: defaultdict[int, list[Transfer]] = defaultdict(list)
+    elsewhere: list[Job] = []
+    for name, tensor, out in jobs:
+        if 0 in tensor.shape:
+            continue
+        memory = out
+        if not isinstance(out, np.ndarray):
+            paddle_side().materialize(name, out)
+            memory = paddle_side().host_memory(out)
+        if memory is not None:
+            arrays.append(memory)
+            on_host.append(tensor)
+        elif use_ring and (device := paddle_side().cuda_device(out)) is not None:
+            on_cuda[device].append((name, tensor, out.data_ptr()))
+        else:
+            elsewhere.append((name, tensor, out))
+    drivers = {device: CudaDriver(device) for device in on_cuda}
+
+    total = sum(tensor.nbytes for _, tensor, _ in jobs)
+    filler.expect(tensor for _, tensor, _ in jobs)
+    with reporting(progress, "Loading", total) as advance:
+        Pipeline(
+            zip(arrays, on_host, strict=True),
+            filler,
+            allocate=lambda batch: batch.keys,
+            finish=lambda batch: advance(batch.nbytes),
+            threads=threads,
+            memory_limit=1 << 62,  # the destinations exist already
+            task_size=min(PIECE, max(_SMALLEST_TASK, total // 6)),  # a small job is shared out too
+        ).run()
+        for device, transfers in on_cuda.items():
+            stream = paddle_side().cuda_stream(device)
+            upload_through_ring(transfers, drivers[device], stream, filler, threads=threads, advance=advance)
+        if elsewhere:
+            _copy_with_paddle(elsewhere, filler, threads, advance)
+
+
+def wants_ring(upload: str | None) -> bool:
+    choice = (os.environ.get(UPLOAD_VARIABLE) or "paddle") if upload is None else upload
+    if choice not in ("paddle", "ring"):
+        raise LoaderError(
+            f'{UPLOAD_VARIABLE if upload is None else "upload"} must be "paddle" or "ring", not {choice!r}'
+        )
+    return choice == "ring"
+
+
+def _copy_with_paddle(jobs: Sequence[Job], filler: Filler, threads: int | None, advance: Advance) -> None:
+    """Threads read ahead while this one, whose device and stream are the caller's, makes blocking copies."""
+
+    def parts() -> Iterator[tuple[tuple[Any, int | None], LazyTensor]]:
+        for _, tensor, out in jobs:
+            if tensor.nbytes <= _SLAB or not out.is_contiguous():
+                yield (out, None), tensor
+                continue
+            for offset, slab in located_slabs(tensor, _SLAB):
+                yield (out, offset // slab.dtype.itemsize), slab
+
+    with closing(Pipeline(parts(), filler, threads=threads).in_order()) as batches:
+        for batch in batches:
+            for (out, start), array in zip(batch.keys, batch.arrays, strict=True):
+                if start is None:
+                    paddle_side().copy_whole(out, array)
+                else:
+                    paddle_side().copy_in(out, start, array)
+            advance(batch.nbytes)

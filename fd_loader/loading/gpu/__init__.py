@@ -1,0 +1,1 @@
+"""Uploading to an NVIDIA GPU, whichever framework owns the destinations."""

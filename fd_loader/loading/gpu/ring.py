@@ -1,0 +1,204 @@
+"""Uploading through a ring of pinned memory, so that reads and copies to the GPU overlap.
+
+The pipeline's threads read straight into the ring. The calling thread makes every CUDA call: it queues each filled
+batch, and lets the pipeline go on only when few enough bytes are still being copied.
+
+    ring   |..free..|== being copied ==|-- being read --|......free......|    wraps around
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from fd_loader.errors import LoaderError, listing, printable
+from fd_loader.host.memory import Array, MiB, address
+from fd_loader.host.progress import Advance
+from fd_loader.loading.gpu.driver import CudaError, Driver, Event
+from fd_loader.pipeline.executor import Batch, Pipeline
+from fd_loader.pipeline.filler import Filler
+from fd_loader.pipeline.pieces import PIECE, slabs
+from fd_loader.tensor.lazy import LazyTensor
+
+READ_AHEAD = 64 * MiB
+"""A piece for each of the pipeline's threads."""
+
+_ALIGNMENT = 64
+_FAULTS = (LoaderError, MemoryError, OSError, KeyboardInterrupt)
+
+Transfer = tuple[str, LazyTensor, int]
+"""A name, its tensor, and the address of its contiguous destination on the device."""
+
+_Target = tuple[str, int]
+
+
+def upload(
+    transfers: Sequence[Transfer],
+    driver: Driver,
+    stream: int,
+    filler: Filler,
+    *,
+    threads: int | None = None,
+    advance: Advance = lambda count: None,
+    read_ahead: int = READ_AHEAD,
+) -> None:
+    """Fill device memory in order with the stream's other work. When this returns or raises, no copy is pending."""
+    parts = [
+        ((name, pointer + offset), slab)
+        for name, tensor, pointer in transfers
+        if tensor.nbytes
+        for offset, slab in located_slabs(tensor, min(PIECE, read_ahead // 4))
+    ]
+    if not parts:
+        return
+    with ExitStack() as resources:
+        with _blaming([parts[0][0]]):
+            ring = _Ring([slab.nbytes for _, slab in parts], read_ahead, filler)
+            resources.enter_context(driver.current())
+            resources.enter_context(ring.pinned(driver))
+        copies = resources.enter_context(closing(_Copies(driver, stream, advance)))
+        pipeline = Pipeline(parts, filler, allocate=ring.allocate, threads=threads, memory_limit=ring.reading)
+        batches = resources.enter_context(closing(pipeline.in_order()))
+        for batch in _explained(batches, ring.admitted, filler):
+            copies.queue(batch)
+            copies.settle(ring.copying)
+        copies.settle(0)
+
+
+def located_slabs(tensor: LazyTensor, size: int) -> Iterator[tuple[int, LazyTensor]]:
+    """Each slab, and the byte of the tensor at which it starts."""
+    offset = 0
+    for slab in slabs(tensor, size):
+        yield offset, slab
+        offset += slab.nbytes
+
+
+class _Ring:
+    """Hands out memory in a circle, and is long enough never to catch up with bytes that are in use.
+
+    Those are at most `reading` bytes that the pipeline holds and `copying` bytes that it has let go of. Between
+    them lie alignment, and the end of the ring where one slab did not fit.
+    """
+
+    def __init__(self, sizes: Sequence[int], read_ahead: int, filler: Filler) -> None:
+        largest = max(sizes)  # more than a piece only where cutting would repeat a read or a computation
+        self.reading = max(read_ahead, 2 * largest)
+        self.copying = self.reading // 2
+        padding = sum(-size % _ALIGNMENT for size in sizes)
+        self.admitted: deque[Batch[_Target]] = deque()
+        # Our own pages rather than the driver's: they stay mapped for as long as any array refers to them.
+        self._memory = filler.allocator.pages(min(sum(sizes), self.reading + self.copying + largest) + padding)
+        self._next = 0
+
+    @contextmanager
+    def pinned(self, driver: Driver) -> Iterator[None]:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(driver.pinned(address(self._memory), len(self._memory)))
+            except CudaError as error:
+                way_out = 'free some host memory, or pass upload="paddle"'
+                raise CudaError(f"pinning {len(self._memory)} bytes: {error}; {way_out}") from error
+            yield
+
+    def allocate(self, batch: Batch[_Target]) -> list[Array]:
+        self.admitted.append(batch)
+        return [self._take(tensor) for tensor in batch.tensors]
+
+    def _take(self, tensor: LazyTensor) -> Array:
+        size = tensor.nbytes
+        start = self._next if self._next + size <= len(self._memory) else 0
+        self._next = start + size + -size % _ALIGNMENT
+        return np.ndarray(tensor.shape, tensor.dtype, self._memory, start)
+
+
+@dataclass(frozen=True)
+class _Pending:
+    event: Event
+    targets: Sequence[_Target]
+    nbytes: int
+
+
+class _Copies:
+    """The batches that are queued on a stream, oldest first, each followed by an event."""
+
+    def __init__(self, driver: Driver, stream: int, advance: Advance) -> None:
+        self._driver = driver
+        self._stream = stream
+        self._advance = advance
+        self._pending: deque[_Pending] = deque()
+        self._nbytes = 0
+        self._events = ExitStack()
+        self._spare: list[Event] = []
+
+    def queue(self, batch: Batch[_Target]) -> None:
+        for target, array in zip(batch.keys, batch.arrays, strict=True):
+            try:
+                self._driver.copy(target[1], address(array), array.nbytes, self._stream)
+            except _FAULTS as error:
+                raise _failure([target], error) from error
+        with _blaming(batch.keys):
+            event = self._spare.pop() if self._spare else self._events.enter_context(self._driver.event())
+            self._driver.record(event, self._stream)
+        self._pending.append(_Pending(event, batch.keys, batch.nbytes))
+        self._nbytes += batch.nbytes
+
+    def settle(self, limit: int) -> None:
+        """Wait until at most `limit` bytes are still to be copied."""
+        while self._nbytes > limit:
+            oldest = self._pending.popleft()
+            with _blaming(oldest.targets):
+                self._driver.wait(oldest.event)
+                self._advance(oldest.nbytes)
+            self._spare.append(oldest.event)
+            self._nbytes -= oldest.nbytes
+
+    def close(self) -> None:
+        with self._events, suppress(CudaError):  # a stream that cannot be drained has stopped copying
+            self._driver.drain(self._stream)
+
+
+def _explained(
+    batches: Iterator[Batch[_Target]], admitted: deque[Batch[_Target]], filler: Filler
+) -> Iterator[Batch[_Target]]:
+    """The pipeline's batches, with its failures, which name only a file, traced to a tensor."""
+    try:
+        for batch in batches:
+            admitted.popleft()
+            yield batch
+    except _FAULTS as error:
+        # Threads take work in order and finish what they took, so the first unfinished batch is one that failed.
+        # An interrupt leaves none, and is put down to the batch that was waited for.
+        failed = next((batch for batch in admitted if not batch.done), admitted[0] if admitted else None)
+        if failed is None:
+            raise
+        several = len(failed.keys) > 1 and isinstance(error, LoaderError)
+        raise _failure(_unreadable(failed, filler) if several else failed.keys, error) from error
+
+
+def _unreadable(batch: Batch[_Target], filler: Filler) -> Sequence[_Target]:
+    """Small tensors are read together, so only reading them apart tells which is at fault."""
+    for target, tensor in zip(batch.keys, batch.tensors, strict=True):
+        try:
+            filler.fetch(tensor)
+        except LoaderError:
+            return [target]
+    return batch.keys
+
+
+@contextmanager
+def _blaming(targets: Sequence[_Target]) -> Iterator[None]:
+    try:
+        yield
+    except _FAULTS as error:
+        raise _failure(targets, error) from error
+
+
+def _failure(targets: Sequence[_Target], error: BaseException) -> BaseException:
+    names = listing(dict.fromkeys(name for name, _ in targets))
+    if isinstance(error, KeyboardInterrupt):
+        return KeyboardInterrupt(f"interrupted while uploading {printable(names)}")
+    return LoaderError(f"cannot upload {names}: {str(error) or 'out of host memory'}")

@@ -1,0 +1,1 @@
+"""Serving a model whose experts do not all fit in memory."""

@@ -1,0 +1,1 @@
+"""Filling arrays from lazy tensors: pieces, threads and the byte budget."""

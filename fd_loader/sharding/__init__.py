@@ -1,1 +1,0 @@
-"""Ranks, their experts, and how a weight is cut among them."""

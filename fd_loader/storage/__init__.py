@@ -1,0 +1,1 @@
+"""Where bytes lie: reading ranges of them, and writing files."""

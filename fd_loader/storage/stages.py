@@ -1,0 +1,108 @@
+"""The hidden folders in which output is prepared: moving one's entries into place, and clearing up after a kill.
+
+Several renames are not one step. So a journal is written before the first, and whoever finds it unfinished takes the
+moved entries back.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from fd_loader.errors import LoaderError
+from fd_loader.storage.files import sync
+
+_JOURNAL = ".moves"
+_MARK = r"[0-9a-f]{12}\.partial"
+
+
+@contextmanager
+def new_stage(folder: Path, inside: bool) -> Iterator[Path]:
+    """A hidden folder in `folder` or beside it. It is locked while it is in use, and removed after."""
+    stage = folder / f".{_mark()}" if inside else folder.with_name(f".{folder.name}.{_mark()}")
+    stage.mkdir(parents=True)
+    try:
+        with _locking(stage):
+            yield stage
+    finally:
+        _discard(stage)
+
+
+def move_into(stage: Path, folder: Path, is_weights: Callable[[str], bool]) -> None:
+    """Weights go last, in reverse order of name. Until the first shard or `rank0` arrives, readers see a gap."""
+    names = sorted(sorted(os.listdir(stage), reverse=True), key=is_weights)
+    for name in names:
+        if os.path.lexists(folder / name):
+            raise LoaderError(f"{folder / name} exists already and is not overwritten; choose another folder")
+    (stage / _JOURNAL).write_text(json.dumps({name: _signature(stage / name) for name in names}))
+    sync(stage / _JOURNAL)
+    sync(stage)
+    for name in names:
+        if name == names[-1]:
+            sync(folder)  # or a power cut could keep this rename and lose an earlier one
+        (stage / name).rename(folder / name)
+
+
+def clear_abandoned(folder: Path) -> None:
+    """Undo and remove what killed processes left on their way to `folder`."""
+    folder = folder.absolute()
+    for parent, prefix in ((folder, "."), (folder.parent, f".{folder.name}.")):
+        with suppress(OSError):  # it does not exist yet, or the leftovers are another user's
+            for name in os.listdir(parent):
+                if re.fullmatch(re.escape(prefix) + _MARK, name) and not (stage := parent / name).is_symlink():
+                    with _locking(stage) as free:
+                        if free or (free is None and (stage / _JOURNAL).exists()):
+                            # A lock may not reach another machine. A writer there now fails, and publishes nothing.
+                            _discard(stage.rename(parent / f"{prefix}{_mark()}"))
+
+
+def _mark() -> str:
+    return f"{uuid.uuid4().hex[:12]}.partial"
+
+
+@contextmanager
+def _locking(stage: Path) -> Iterator[bool | None]:
+    """Whether the lock was free, or None if the file system has no locks."""
+    descriptor = os.open(stage, os.O_RDONLY)
+    try:
+        free: bool | None = True
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            free = False if isinstance(error, BlockingIOError) else None
+        yield free
+    finally:
+        os.close(descriptor)
+
+
+def _discard(stage: Path) -> None:
+    """If entries cannot be taken back, the stage stays with its journal for the next attempt."""
+    with suppress(OSError):
+        _take_back(stage)
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def _take_back(stage: Path) -> None:
+    try:
+        moves = json.loads((stage / _JOURNAL).read_bytes())
+    except (FileNotFoundError, ValueError):  # no entry has moved yet
+        return
+    names = [name for name in moves if name == os.path.basename(name) and name.strip(".")]
+    if any(os.path.lexists(stage / name) for name in names):  # else all arrived, and stay
+        for name in reversed(names):
+            moved = stage.parent / name
+            if not os.path.lexists(stage / name) and moved.exists() and _signature(moved) == moves[name]:
+                moved.rename(stage / name)
+
+
+def _signature(entry: Path) -> list[list[int]]:
+    """Enough to leave alone what someone has since put under the same name."""
+    statuses = [path.stat() for path in (entry, *sorted(entry.rglob("*"))) if path.is_file()]
+    return [[status.st_size, status.st_mtime_ns] for status in statuses]
