@@ -155,7 +155,7 @@ def test_other_code_keeps_an_entry_only_if_it_would_make_the_same_bytes(folder, 
     norm = values("model.norm.weight", 512).astype(BF16).astype(np.float32)
 
     def start(addition=""):
-        with (package / "layouts" / "fastdeploy.py").open("a") as source:
+        with (package / "layouts" / "fastdeploy" / "__init__.py").open("a") as source:
             source.write(addition)
         hit, numba, total = run_python("-c", LOAD, package.parent, folder).split()
         return hit == "True", numba == "True", np.float32(total)
@@ -166,6 +166,7 @@ def test_other_code_keeps_an_entry_only_if_it_would_make_the_same_bytes(folder, 
     assert start() == (True, False, norm.sum())
     changed = """
 def tensors(share, recipe, before=tensors):
+    from fd_loader.layouts.fastdeploy.parameters import _scaled
     return (made := before(share, recipe)) | {"model.norm.weight": _scaled(made["model.norm.weight"], 0.5)}
 """
     assert start(changed)[::2] == (False, norm.sum() / 2)

@@ -24,7 +24,6 @@ FASTDEPLOY_NAME = re.compile(
 """Under any prefix. The groups are the attention block, the side, and the part."""
 
 ENDINGS = ("_matmul.activation_scale", ".k_scale", ".v_scale", ".kv_scale", "_proj.output_scale")
-"""A quick first test, for a loop over all of a checkpoint's names."""
 
 _SIDES = re.compile(
     r"self_attn\.(?:cache([kv])_matmul\.activation_scale|(?:\w+\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)"

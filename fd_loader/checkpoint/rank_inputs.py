@@ -38,9 +38,8 @@ def rank_inputs(checkpoint: Checkpoint, placement: Placement) -> RankInputs:
     checkpoint = _with_draft(checkpoint) if placement.draft else checkpoint
     rank = checkpoint.rank(placement.tp_size, placement.tp_rank)
     files = list(map(read_scales, scale_files(checkpoint.config, rank.folder, checkpoint.folder)))
-    scales = [
-        (name, tensor) for name, tensor in rank.tensors.items() if name.endswith(ENDINGS) and "self_attn." in name
-    ]
+    of_attention = [name for name in rank.tensors if "self_attn." in name]  # quick, even among a million names
+    scales = [(name, rank.tensors[name]) for name in of_attention if name.endswith(ENDINGS)]
     scales += [each for file in files for each in file.items()]
     values = read([tensor for _, tensor in scales]) if scales else []
     return RankInputs(

@@ -196,14 +196,12 @@ class ModelIndex:
         self, found: dict[str, Weight], name: str, parsed: _Parsed, layer: int | None, expert: int | None = None
     ) -> None:
         key, module, part, suffix = parsed
-        slot = stem = name[: len(name) - len(suffix)]
-        if (weight := found.get(stem)) and part in weight.parts:  # `x` beside `x.weight`
-            slot, weight = name + "\0", None
-        parts, suffixes = (weight.parts, weight.suffixes) if weight else ({}, {})
-        if suffix != f".{part}":
-            suffixes = {**suffixes, part: suffix}
-        key, module = (weight.key, weight.module) if weight else (key, module)
-        found[slot] = Weight(stem, key, module, {**parts, part: self.tensors[name]}, suffixes, layer, expert)
+        stem = name[: len(name) - len(suffix)]
+        parts, suffixes = {part: self.tensors[name]}, {} if suffix == f".{part}" else {part: suffix}
+        if (weight := found.get(stem)) and part not in weight.parts:
+            found[stem] = weight._replace(parts={**weight.parts, **parts}, suffixes={**weight.suffixes, **suffixes})
+        else:  # `x` beside `x.weight` is a weight of its own
+            found[f"{name}\0" if weight else stem] = Weight(stem, key, module, parts, suffixes, layer, expert)
 
 
 def expert_number(name: str) -> int | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -110,18 +111,23 @@ def fuse(weights: Sequence[Weight], describe: Callable[[Weight], Mapping[str, Ax
     try:
         if len({frozenset(weight.parts) - kv_scale_names.PARTS for weight in weights}) > 1:
             raise LoaderError(f"they have different tensors, {listing(sorted(weight.parts) for weight in weights)}")
-        if any(module.runs != 1 for module in modules):
-            raise LoaderError("Q, K and V are not known to lie end to end in one of them")
-        if len(inputs := {module.size("in") for module in modules}) > 1:
-            raise LoaderError(f"they have {listing(sorted(inputs))} inputs")
+        module = _fused_module(*modules)
         for part in first.parts:
             if part not in kv_scale_names.PARTS:
                 tensors = [weight.parts[part] for weight in weights]
                 parts[part] = _fused(part, tensors, [each[part] for each in axes], modules, refuse)
     except LoaderError as error:
         raise refuse(error) from None
-    outputs = tuple(span for module in modules for span in module.outputs)
-    return first.changed(replace(modules[0], outputs=outputs), parts)
+    return first.changed(module, parts)
+
+
+@lru_cache(maxsize=256)  # thousands of experts have the same modules
+def _fused_module(*modules: Module) -> Module:
+    if any(module.runs != 1 for module in modules):
+        raise LoaderError("Q, K and V are not known to lie end to end in one of them")
+    if len(inputs := {module.size("in") for module in modules}) > 1:
+        raise LoaderError(f"they have {listing(sorted(inputs))} inputs")
+    return replace(modules[0], outputs=tuple(span for module in modules for span in module.outputs))
 
 
 def _fused(

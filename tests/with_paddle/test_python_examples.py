@@ -61,7 +61,9 @@ def test_python_examples_run(model, tmp_path, monkeypatch, page):
     for name in re.findall(r'"(.*\.gguf)"', code):
         config = checkpoints.QWEN_MOE | {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 4}
         settings = SimpleNamespace(**CASES[CASE]["config"] | config)
-        gguf_models.convert(settings, checkpoints.model(config), tmp_path / name, gguf.GGMLQuantizationType.Q4_0)
+        norms = {f"model.layers.{layer}.self_attn.{side}_norm.weight": (16,) for layer in range(2) for side in "qk"}
+        tensors = checkpoints.model(config) | arrays(norms)
+        gguf_models.convert(settings, tensors, tmp_path / name, gguf.GGMLQuantizationType.Q4_0)
     write_file(tmp_path / "merged-adapter.safetensors", arrays({"model.norm.weight": (384,)}))
     given = {"model_path": model, "output_path": tmp_path / "saved", "MyModel": MyModel, "tokens": paddle.arange(3)}
     exec(compile(code, page.name, "exec"), given)
