@@ -54,17 +54,17 @@ def sample(tensors: Mapping[str, LazyTensor]) -> dict[str, int]:
 def _by_name(names: list[str]) -> list[str]:
     """Of sorted names, all but those of most experts. There may be a million, so they are passed over by bisection."""
     chosen: list[str] = []
-    banks: list[range] = []
+    layers: list[range] = []
     at = 0
     while at < len(names):
         if "experts." in names[at] and (expert := _EXPERT.match(names[at])):
-            banks.append(range(at, at := bisect_left(names, expert[1] + ":", at)))  # a colon sorts after the digits
+            layers.append(range(at, at := bisect_left(names, expert[1] + ":", at)))  # a colon sorts after the digits
         else:
             chosen.append(names[at])
             at += 1
-    for bank in banks:
-        places = _spread(len(bank), max(1, _EXPERTS // len(banks)), names[bank[0]])
-        for prefix in dict.fromkeys(found[0] for n in places if (found := _EXPERT.match(names[bank[n]]))):
+    for layer in layers:
+        places = _spread(len(layer), max(1, _EXPERTS // len(layers)), names[layer[0]])
+        for prefix in dict.fromkeys(found[0] for n in places if (found := _EXPERT.match(names[layer[n]]))):
             chosen += names[bisect_left(names, prefix) : bisect_left(names, prefix[:-1] + "/")]  # a slash follows a dot
     return chosen
 

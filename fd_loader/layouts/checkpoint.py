@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 from fd_loader.errors import LoaderError
 from fd_loader.families.purposes import cast_all
 from fd_loader.planning.share import Share
-from fd_loader.planning.weights import Weight, apply
+from fd_loader.planning.weights import Weight
 from fd_loader.tensor.dtypes import float_dtype
 from fd_loader.tensor.lazy import LazyTensor
 
@@ -29,23 +28,11 @@ def tensors(
     wanted = None if dtype is None else float_dtype(dtype)
     weights = share.weights if weights is None else weights
     if unfuse:
-        weights = [part for weight in weights for part in _unfused(share, weight)]
+        weights = [part for weight in weights for part in share.cutter.unfused(weight)]
     if orientation is not None:
         weights = [_oriented(share, weight, _INPUT_FIRST[orientation]) for weight in weights]
     planned = {weight.tensor_name(part): tensor for weight in weights for part, tensor in weight.parts.items()}
     return planned if wanted is None else cast_all(planned, wanted)
-
-
-def _unfused(share: Share, weight: Weight) -> Iterator[Weight]:
-    """`qkv_proj` as `q_proj`, `k_proj` and `v_proj`; `up_gate_proj` as `gate_proj` and `up_proj`."""
-    module = weight.module
-    if not module or module.stacked or len(module.outputs) == 1 or not module.outputs[0].name:
-        yield weight
-        return
-    oriented = replace(module, input_first=share.cutter.input_first(weight), runs=1)
-    for span, cut in zip(module.outputs, share.cutter.projections(weight), strict=True):
-        name = f"{weight.name.rpartition('.')[0]}.{span.name}"
-        yield weight._replace(name=name, module=replace(oriented, outputs=(span,)), parts=apply(cut, weight.parts))
 
 
 def _oriented(share: Share, weight: Weight, input_first: bool) -> Weight:

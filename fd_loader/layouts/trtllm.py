@@ -7,11 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from fd_loader.errors import LoaderError, listing
-from fd_loader.families.modules import Kind, Span
-from fd_loader.families.purposes import is_positional
+from fd_loader.families.modules import Span
 from fd_loader.host.memory import Array
 from fd_loader.kernels.copying import copy
-from fd_loader.layouts import checkpoint
+from fd_loader.layouts.supply import Supply
 from fd_loader.pipeline.filler import Filler
 from fd_loader.placement import Placement
 from fd_loader.planning.share import Share
@@ -83,45 +82,26 @@ def _check(share: Share) -> None:
             raise LoaderError(f"{weight} is quantized, and the trtllm layout is not; convert the unquantized model")
 
 
-class _Source:
-    """The rank's tensors under their stored names. Each is taken once, so that none is dropped unnoticed."""
+class _Source(Supply):
+    """Every projection and expert apart, and the vocabulary uncut: TensorRT-LLM shares that out in its own way."""
 
     def __init__(self, share: Share, dtype: DType) -> None:
-        self.share = share
-        self.dtype = dtype
-        self.root = share.index.root or ""
-        self._left = checkpoint.tensors(share, orientation="torch", unfuse=True)
+        self.share, self.dtype = share, dtype
+        weights = (
+            whole if whole.layer is None else cut for whole, cut in zip(share.selected, share.weights, strict=True)
+        )
+        apart = (part for weight in share.unstacked(weights) for part in share.cutter.unfused(weight))
+        super().__init__(share, "TensorRT-LLM's DeepSeek-V2 has no place for", apart)
 
-    def __contains__(self, name: str) -> bool:
-        return self.root + name in self._left
-
-    def take(self, name: str, dtype: DType | None = None) -> LazyTensor:
-        if name not in self:
-            raise LoaderError(f"{self.share.checkpoint.folder} lacks {self.root}{name}")
-        return self._left.pop(self.root + name).astype(self.dtype if dtype is None else dtype)
-
-    def take_vocabulary(self) -> dict[Kind, LazyTensor]:
-        """The embedding and the head, if this stage has them, uncut: TensorRT-LLM shares them out in its own way."""
-        tables: dict[Kind, LazyTensor] = {}
-        for weight in self.share.selected:
-            if weight.module and weight.module.kind in (Kind.EMBEDDING, Kind.HEAD) and "weight" in weight.parts:
-                del self._left[weight.tensor_name("weight")]
-                table = weight.parts["weight"].astype(self.dtype)
-                tables[weight.module.kind] = table.transpose() if self.share.cutter.input_first(weight) else table
-        return tables
-
-    def check_all_taken(self) -> None:
-        if left := [name for name in self._left if not is_positional(name)]:
-            raise LoaderError(f"TensorRT-LLM's DeepSeek-V2 has no place for {listing(left)}")
+    def matrix(self, layer: int | None, *held: str, expert: int | None = None) -> LazyTensor:
+        return self.plain(self.take(layer, *held, dtype=self.dtype, expert=expert))
 
 
 def _ends(source: _Source, embedding_axis: int | None) -> _Named:
-    placement, tables = source.share.placement, source.take_vocabulary()
+    placement = source.share.placement
+    tables = {name: source.matrix(None, name) for name in ("embed_tokens", "lm_head") if source.has(None, name)}
 
-    def table(kind: Kind, axis: int | None) -> LazyTensor:
-        if kind not in tables:
-            raise LoaderError(f"{source.share.checkpoint.folder} lacks the model's {kind.name.lower()}")
-        whole = tables[kind]
+    def table(whole: LazyTensor, axis: int | None) -> LazyTensor:
         if axis is None:
             return whole
         padded = pad(whole, 0, whole.shape[0] + -whole.shape[0] % placement.tp_size) if axis == 0 else whole
@@ -130,28 +110,29 @@ def _ends(source: _Source, embedding_axis: int | None) -> _Named:
 
     if embedding_axis not in (None, 0, 1):
         raise LoaderError(f"embedding_axis must be 0, 1 or None, not {embedding_axis!r}")
+    if placement.pp_rank == placement.pp_size - 1 and not (source.share.tied or "lm_head" in tables):
+        raise LoaderError(f"{source.share.checkpoint.folder} lacks the model's head")
     if placement.pp_rank == 0:
-        yield "transformer.vocab_embedding.weight", table(Kind.EMBEDDING, embedding_axis)
+        yield "transformer.vocab_embedding.weight", table(tables["embed_tokens"], embedding_axis)
     if placement.pp_rank == placement.pp_size - 1:
-        yield "transformer.ln_f.weight", source.take("norm.weight")
-        yield "lm_head.weight", table(Kind.EMBEDDING if source.share.tied else Kind.HEAD, 0)
+        yield "transformer.ln_f.weight", source.matrix(None, "norm")
+        yield "lm_head.weight", table(tables.get("lm_head") or tables["embed_tokens"], 0)
 
 
 def _layer(source: _Source, layer: int) -> _Named:
-    prefix = f"layers.{layer}"
-    yield "input_layernorm.weight", source.take(f"{prefix}.input_layernorm.weight")
-    yield "post_layernorm.weight", source.take(f"{prefix}.post_attention_layernorm.weight")
-    yield from _attention(source, f"{prefix}.self_attn")
+    yield "input_layernorm.weight", source.matrix(layer, "input_layernorm")
+    yield "post_layernorm.weight", source.matrix(layer, "post_attention_layernorm")
+    yield from _attention(source, layer)
     if layer in source.share.experts.layers:
-        yield from _moe(source, f"{prefix}.mlp", source.share.experts.slots(layer))
+        yield from _moe(source, layer)
     else:
-        for name, stored in {"fc": "gate_proj", "gate": "up_proj", "proj": "down_proj"}.items():
-            yield f"mlp.{name}.weight", source.take(f"{prefix}.mlp.{stored}.weight")
+        for name, held in {"fc": "gate_proj", "gate": "up_proj", "proj": "down_proj"}.items():
+            yield f"mlp.{name}.weight", source.matrix(layer, f"mlp.{held}")
 
 
-def _attention(source: _Source, prefix: str) -> _Named:
+def _attention(source: _Source, layer: int) -> _Named:
     def take(name: str) -> LazyTensor:
-        return source.take(f"{prefix}.{name}.weight")
+        return source.matrix(layer, f"self_attn.{name}")
 
     config = source.share.config
     if config.size("q_lora_rank", 0):
@@ -196,19 +177,13 @@ def _absorbed(key: LazyTensor, query: LazyTensor) -> LazyTensor:
     return compute(multiply, [key, query], [(shape, query.dtype)], scratch)[0]
 
 
-def _moe(source: _Source, prefix: str, experts: list[int]) -> _Named:
-    def up_then_gate(name: str) -> LazyTensor:
-        return concat([source.take(f"{prefix}.{name}.{part}.weight") for part in ("up_proj", "gate_proj")])
-
-    yield "mlp.router.weight", source.take(f"{prefix}.gate.weight", FLOAT32)
-    if f"{prefix}.experts.gate_up_proj" in source:  # stacked, as transformers holds them in memory
-        both = source.take(f"{prefix}.experts.gate_up_proj")
-        inner = both.shape[1] // 2
-        yield "mlp.fc.weight", concat([both.narrow(1, inner, 2 * inner), both.narrow(1, 0, inner)], 1)
-        yield "mlp.proj.weight", source.take(f"{prefix}.experts.down_proj")
-    else:
-        yield "mlp.fc.weight", stack(up_then_gate(f"experts.{expert}") for expert in experts)
-        yield "mlp.proj.weight", stack(source.take(f"{prefix}.experts.{expert}.down_proj.weight") for expert in experts)
-    if source.share.config.size("n_shared_experts", 0):
-        yield "mlp.shared_expert.fc.weight", up_then_gate("shared_experts")
-        yield "mlp.shared_expert.proj.weight", source.take(f"{prefix}.shared_experts.down_proj.weight")
+def _moe(source: _Source, layer: int) -> _Named:
+    yield "mlp.router.weight", source.plain(source.take(layer, "mlp.gate", dtype=FLOAT32))
+    for name, fused in {"fc": ("up_proj", "gate_proj"), "proj": ("down_proj",)}.items():
+        routed, shared = ([f"mlp.{block}.{each}" for each in fused] for block in ("experts", "shared_experts"))
+        yield (
+            f"mlp.{name}.weight",
+            stack(source.matrix(layer, *routed, expert=n) for n in source.share.experts.slots(layer)),
+        )
+        if source.has(layer, shared[0]):
+            yield f"mlp.shared_expert.{name}.weight", source.matrix(layer, *shared)

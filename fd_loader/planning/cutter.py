@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -103,7 +103,7 @@ class Cutter:
                         "stored [in, out] and one [out, in]; restore the model's files"
                     )
 
-    def projections(self, weight: Weight) -> list[Cut]:
+    def _projections(self, weight: Weight) -> list[Cut]:
         """For each projection of a fused weight, the indices that hold it."""
         module, axes = weight.module, self.axes(weight)
         assert module
@@ -112,10 +112,21 @@ class Cutter:
         except (InexactCutError, UnknownOrderError) as error:
             raise LoaderError(f"{weight} cannot be unfused: {error}") from None
 
+    def unfused(self, weight: Weight) -> Iterator[Weight]:
+        """`qkv_proj` as `q_proj`, `k_proj` and `v_proj`; `up_gate_proj` as `gate_proj` and `up_proj`."""
+        module = weight.module
+        if not module or module.stacked or len(module.outputs) == 1 or not module.outputs[0].name:
+            yield weight
+            return
+        for span, held, cut in zip(module.outputs, module.holds, self._projections(weight), strict=True):
+            alone = replace(module, input_first=self.input_first(weight), runs=1, outputs=(span,), holds=(held,))
+            name = f"{weight.name.rpartition('.')[0]}.{span.name}"
+            yield weight._replace(name=name, module=alone, parts=apply(cut, weight.parts))
+
     def end_to_end(self, weight: Weight) -> Weight:
         """A fused weight with all of Q, then K, then V, in whatever order its writer stored them."""
         assert weight.module
-        cuts = self.projections(weight)
+        cuts = self._projections(weight)
         joined = {part: (axis, [run for cut in cuts for run in cut[part][1]]) for part, (axis, _) in cuts[0].items()}
         return weight.changed(replace(weight.module, runs=1), apply(joined, weight.parts))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,7 +14,7 @@ from fd_loader.families.modules import InexactCutError, Kind
 from fd_loader.placement import Placement
 from fd_loader.planning.completeness import Completeness
 from fd_loader.planning.cutter import Cutter
-from fd_loader.planning.expert_choice import ExpertChoice
+from fd_loader.planning.expert_choice import ExpertChoice, is_stack
 from fd_loader.planning.kv_scale_checks import check_scales
 from fd_loader.planning.model_index import LayerExperts, ModelIndex, Submodel
 from fd_loader.planning.packing import Packing, ShapeError
@@ -88,6 +88,15 @@ class Share:
             weight = self._padded(weight, size)
         weight = self.cutter.cut(weight, size, rank)
         return self.cutter.end_to_end(weight) if self.qkv_end_to_end and module.runs != 1 else weight
+
+    def unstacked(self, weights: Iterable[Weight]) -> Iterator[Weight]:
+        """The weights, with each expert of a stack as one of its own."""
+        for weight in weights:
+            if is_stack(weight) and not weight.lacks_rule:
+                # Settled while it is a stack, since writers may lay stacks otherwise than their other matrices.
+                yield from self.experts.unstacked(self.cutter.oriented(weight, self.cutter.input_first(weight)))
+            else:
+                yield weight
 
     def tied_head(self) -> Weight:
         """The embedding as a head. It is cut afresh, since only the embedding is always padded."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -69,19 +69,12 @@ def _planned(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Plac
     if not pre_sharded and in_folders:
         weights = [_repeated(weight, share) for weight in weights]
     if stacked := proven and ruled and any(map(is_stack, weights)):
-        weights = [expert for weight in weights for expert in _apart(weight, share)]
+        # FastDeploy's models take experts only one by one, and by names that end in their part.
+        weights = list(share.unstacked(w._replace(suffixes={}) if is_stack(w) else w for w in weights))
     tensors = layout.tensors(
         share, list(by_slot(weights, share)), orientation=orientation, unfuse=pre_sharded or stacked
     )
     return Feed(tensors, pre_sharded)
-
-
-def _apart(weight: Weight, share: Share) -> Iterable[Weight]:
-    """A stack's experts under names of their own, which is the only way that FastDeploy's models take them."""
-    if not is_stack(weight):
-        return [weight]
-    weight = share.cutter.oriented(weight, share.cutter.input_first(weight))  # a square one would lose its orientation
-    return share.experts.unstacked(weight._replace(suffixes={}))
 
 
 def can_cut(share: Share) -> bool:

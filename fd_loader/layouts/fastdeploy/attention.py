@@ -10,7 +10,7 @@ from fd_loader.checkpoint.kv_scale_file import FP8_MAX
 from fd_loader.checkpoint.kv_scale_names import FP8_CACHE, fastdeploy_module
 from fd_loader.errors import LoaderError
 from fd_loader.host.memory import Array
-from fd_loader.layouts.fastdeploy.parameters import Parameters, only, plain
+from fd_loader.layouts.fastdeploy.parameters import Parameters
 from fd_loader.pipeline.filler import Filler
 from fd_loader.tensor.dtypes import FLOAT32
 from fd_loader.tensor.lazy import compute, stack
@@ -34,7 +34,7 @@ def _add_grouped(out: Parameters, prefix: str, layer: int) -> None:
 def _add_latent(out: Parameters, prefix: str, layer: int) -> None:
     out.add_linear(f"{prefix}.qkv_a_proj_with_mqa", layer, "self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa")
     out.add_linear(f"{prefix}.q_b_proj", layer, "self_attn.q_b_proj")
-    kv_b = plain(out.add_linear(f"{prefix}.kv_b_proj", layer, "self_attn.kv_b_proj"))
+    kv_b = out.supply.plain(out.add_linear(f"{prefix}.kv_b_proj", layer, "self_attn.kv_b_proj"))
     for norm in ("q_a_layernorm", "kv_a_layernorm"):
         out.add_norm(f"{prefix}.{norm}", layer, f"self_attn.{norm}")
 
@@ -49,7 +49,7 @@ def _add_kv_scales(out: Parameters, name: str, layer: int, side: str) -> None:
     """The parameters have a place for every KV head, and the kernels index them by the rank's own."""
     config, dtype = out.share.config, out.dtype
     stored = out.supply.take(layer, fastdeploy_module(side), dtype=None)
-    magnitudes = only(stored, ["activation_scale"])["activation_scale"].astype(dtype)
+    magnitudes = out.supply.only(stored, "activation_scale")["activation_scale"].astype(dtype)
     shape = (config.size("num_key_value_heads", config.size("num_attention_heads")),)
     if math.prod(magnitudes.shape) > max(1, shape[0] // out.share.placement.tp_size):
         raise LoaderError(f"{name}: cannot produce KV-cache scales for each channel, only for each head")

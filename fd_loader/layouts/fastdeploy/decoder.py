@@ -5,13 +5,13 @@ from __future__ import annotations
 from fd_loader.errors import LoaderError
 from fd_loader.layouts.fastdeploy.attention import add_attention
 from fd_loader.layouts.fastdeploy.ffn import add_ffn
-from fd_loader.layouts.fastdeploy.parameters import Parameters, plain
+from fd_loader.layouts.fastdeploy.parameters import Parameters
 from fd_loader.tensor.dtypes import FLOAT32
 
 
 def add_main_model(out: Parameters) -> None:
     root, supply = out.quirks.root, out.supply
-    out[f"{root}.embed_tokens.embeddings.weight"] = plain(supply.take(None, "embed_tokens", dtype=out.dtype))
+    out[f"{root}.embed_tokens.embeddings.weight"] = supply.plain(supply.take(None, "embed_tokens", dtype=out.dtype))
     out.add_norm(f"{root}.norm", None, "norm")
     dtype = FLOAT32 if out.recipe.lm_head_fp32 else out.dtype
     # A tied head is copied from the embedding parameter, and so has been rounded like it.
@@ -20,7 +20,7 @@ def add_main_model(out: Parameters) -> None:
         if out.share.tied
         else supply.take(None, "lm_head", dtype=dtype)
     )
-    out["lm_head.linear.weight"] = plain(head).astype(dtype).transpose()
+    out["lm_head.linear.weight"] = supply.plain(head).astype(dtype).transpose()
     for layer in out.share.stage_layers:
         _add_layer(out, f"{root}.layers.{layer}", layer)
 
@@ -42,7 +42,9 @@ def add_draft(out: Parameters) -> None:
                 supply.take(layer, shared, dtype=None)
         for norm in ("enorm", "hnorm"):
             out.add_norm(f"{prefix}.{norm}", layer, norm)
-        out[f"{prefix}.eh_proj.linear.weight"] = plain(supply.take(layer, "eh_proj", dtype=out.dtype)).transpose()
+        out[f"{prefix}.eh_proj.linear.weight"] = supply.plain(
+            supply.take(layer, "eh_proj", dtype=out.dtype)
+        ).transpose()
         _add_layer(out, block, layer)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fd_loader.families.purposes import ROUTING_BIAS
-from fd_loader.layouts.fastdeploy.parameters import Parameters, as_held, only, plain
+from fd_loader.layouts.fastdeploy.parameters import Parameters
 from fd_loader.tensor.dtypes import FLOAT32
 from fd_loader.tensor.lazy import stack
 
@@ -30,10 +30,10 @@ def _add_router(out: Parameters, prefix: str, layer: int) -> None:
     dtype = FLOAT32 if out.quirks.router_fp32 or out.recipe.moe_gate_fp32 else out.dtype
     router = out.supply.take(layer, "mlp.gate", dtype=dtype)
     apart = out.supply.has(layer, "mlp.moe_statics")
-    out[f"{prefix}.mlp.gate.weight"] = (plain(router) if apart else plain(router, ROUTING_BIAS)).transpose()
+    out[f"{prefix}.mlp.gate.weight"] = out.supply.plain(router, *[] if apart else [ROUTING_BIAS]).transpose()
     bias = router.parts.get(ROUTING_BIAS)
     if apart:  # ERNIE's, which its model uses only if the config says so
-        statics = only(out.supply.take(layer, "mlp.moe_statics", dtype=None), [ROUTING_BIAS])
+        statics = out.supply.only(out.supply.take(layer, "mlp.moe_statics", dtype=None), ROUTING_BIAS)
         bias = statics[ROUTING_BIAS] if out.share.config.flag("moe_use_aux_free", default=True) else None
     if bias:
         out[f"{prefix}.{out.quirks.routing_bias}"] = (bias if bias.ndim == 2 else bias.unsqueeze(0)).astype(FLOAT32)
@@ -46,6 +46,6 @@ def _add_experts(out: Parameters, prefix: str, layer: int) -> None:
         experts = {}
         for expert in dict.fromkeys(slots):
             weight = out.supply.take(layer, *(f"mlp.experts.{each}" for each in fused), dtype=out.dtype, expert=expert)
-            experts[expert] = as_held(f"{prefix}.{name}_weight, expert {expert},", weight, out.recipe.experts)
+            experts[expert] = out.as_held(f"{prefix}.{name}_weight, expert {expert},", weight, out.recipe.experts)
         for part in experts[slots[0]]:
             out[f"{prefix}.{name}_{part}"] = stack(experts[expert][part] for expert in slots)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from fd_loader.checkpoint.kv_scale_names import FP8_CACHE
-from fd_loader.errors import LoaderError
 from fd_loader.host.memory import Array
 from fd_loader.layouts.fastdeploy.quirks import Quirks
-from fd_loader.layouts.fastdeploy.supply import Supply, no_parameter
+from fd_loader.layouts.supply import Supply
 from fd_loader.pipeline.filler import Filler
 from fd_loader.planning.share import Share
 from fd_loader.planning.weights import Weight
@@ -26,12 +25,12 @@ class Parameters(dict[str, LazyTensor]):
     def __init__(self, share: Share, recipe: Recipe, quirks: Quirks) -> None:
         self.share, self.recipe, self.quirks = share, recipe, quirks
         self.dtype = FLOATS[recipe.dtype]
-        self.supply = Supply(share)
+        self.supply = Supply(share, "FastDeploy's model has no parameter for", share.unstacked(share.weights))
         self._linears: dict[str, Weight] = {}
 
     def add_norm(self, name: str, layer: int | None, held: str) -> None:
         weight = self.supply.take(layer, held, dtype=self.dtype)
-        self._add(name, only(weight, ("weight", "bias")))
+        self._add(name, self.supply.only(weight, "weight", "bias"))
 
     def add_linear(self, name: str, layer: int, *held: str) -> Weight:
         """A linear layer that fuses these projections. Returns its weight without the bias."""
@@ -44,10 +43,19 @@ class Parameters(dict[str, LazyTensor]):
         self._linears[name] = weight.changed(weight.module, parts)
         return self._linears[name]
 
+    def as_held(self, name: str, weight: Weight, method: str | None) -> Mapping[str, LazyTensor]:
+        """The parts in which a server holds an `[out, in]` weight. One that is quantized so already stays as it is."""
+        if is_quantized_as(weight.parts, method):
+            return {part: t if part == "weight" else t.astype(FLOAT32) for part, t in weight.parts.items()}
+        matrix = self.supply.plain(weight)
+        return quantized(name, matrix, method) if method else {"weight": matrix.transpose()}
+
     def finish(self) -> dict[str, LazyTensor]:
         """Linears come last, since plain wint8 and wint4 give every Machete layer the last one's group size."""
         methods = {name: self.recipe.method(name, self.quirks.root) for name in self._linears}
-        eligible = {name: plain(w) for name, w in self._linears.items() if self.recipe.machete and methods[name]}
+        eligible = {
+            name: self.supply.plain(w) for name, w in self._linears.items() if self.recipe.machete and methods[name]
+        }
         groups = {name: group for name, matrix in eligible.items() if (group := machete_group(matrix))}
         if groups and self.recipe.machete == "shared":
             groups = dict.fromkeys(groups, list(groups.values())[-1])
@@ -55,35 +63,12 @@ class Parameters(dict[str, LazyTensor]):
             if (method := methods[name]) and name in groups:
                 self._add(name, for_machete(f"{name}.weight", eligible[name], method, groups[name]))
             else:
-                self._add(name, as_held(f"{name}.weight", weight, method))
-        self.supply.check_all_taken(kv_scales=self.recipe.kv_cache == FP8_CACHE)
+                self._add(name, self.as_held(f"{name}.weight", weight, method))
+        self.supply.check_all_taken(kv_scales_used=self.recipe.kv_cache == FP8_CACHE)
         return dict(self)
 
     def _add(self, name: str, parts: Mapping[str, LazyTensor]) -> None:
         self.update((f"{name}.{part}", tensor) for part, tensor in parts.items())
-
-
-def as_held(name: str, weight: Weight, method: str | None) -> Mapping[str, LazyTensor]:
-    """The parts in which a server holds an `[out, in]` weight. One that is quantized so already stays as it is."""
-    if is_quantized_as(weight.parts, method):
-        return {part: tensor if part == "weight" else tensor.astype(FLOAT32) for part, tensor in weight.parts.items()}
-    return quantized(name, plain(weight), method) if method else {"weight": plain(weight).transpose()}
-
-
-def plain(weight: Weight, *others: str) -> LazyTensor:
-    """The matrix of a weight that is not quantized, and has no parts but it and `others`."""
-    matrix = weight.parts.get("weight")
-    if matrix is None or matrix.dtype.name not in FLOATS:
-        raise LoaderError(
-            f"{weight} is quantized already; load it in the checkpoint layout, or `dequantize` a GGUF first"
-        )
-    return only(weight, ("weight", *others))["weight"]
-
-
-def only(weight: Weight, parts: Collection[str]) -> Mapping[str, LazyTensor]:
-    if left := [weight.tensor_name(part) for part in weight.parts if part not in parts]:
-        raise no_parameter(left)
-    return weight.parts
 
 
 def _scaled(tensor: LazyTensor, factor: float) -> LazyTensor:
