@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 from pathlib import Path
@@ -44,4 +45,8 @@ def read_scales(path: Path, *, any_names: bool = False) -> dict[str, LazyTensor]
         if not numbers or not all(type(n) in (int, float) and _SMALLEST <= n <= _LARGEST for n in numbers):
             raise LoaderError(f"{path}: {name} must be a positive, finite number or a list of them, not {value!r:.80}")
         scales[name] = from_array(np.asarray(np.array(value, np.float32) * FP8_MAX))
+    first: dict[str, object] = {}
+    for name, value in json.loads(path.read_bytes(), object_pairs_hook=list):  # parsers keep only a key's last value
+        if first.setdefault(name, value) != value:
+            raise LoaderError(f"{path} has {name} twice, with different values; remove one")
     return scales

@@ -23,10 +23,18 @@ FASTDEPLOY_NAME = re.compile(
 )
 """Under any prefix. The groups are the attention block, the side, and the part."""
 
-ENDINGS = ("_matmul.activation_scale", ".k_scale", ".v_scale", ".kv_scale", "_proj.output_scale")
+ENDINGS = (
+    "_matmul.activation_scale",
+    "_matmul.activation_zero_point",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    "_proj.output_scale",
+)
 
 _SIDES = re.compile(
-    r"self_attn\.(?:cache([kv])_matmul\.activation_scale|(?:\w+\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)"
+    r"self_attn\.(?:cache([kv])_matmul\.activation_(?:scale|zero_point)|(?:\w+\.)?(k|v|kv)_scale)"
+    r"|(?:\w+\.)+([kv])_proj\.(?:output|[kv])_scale"
 )
 _OF_ATTENTION = re.compile(r"self_attn\.(?:attn\.)?(?:[qkv]|kv|prob)_(?:scale|zero_point)$")
 
@@ -53,6 +61,6 @@ def is_attention_part(name: str) -> bool:
 
 
 def sides_of(name: str) -> str:
-    """For a name within a layer: "k", "v" or "kv" if it is a scale in any spelling, and otherwise nothing."""
+    """For a name within a layer: "k", "v" or "kv" if it is a scale or zero point, and otherwise nothing."""
     found = _SIDES.fullmatch(name)
     return next(filter(None, found.groups())) if found else ""

@@ -38,8 +38,7 @@ def rank_inputs(checkpoint: Checkpoint, placement: Placement) -> RankInputs:
     checkpoint = _with_draft(checkpoint) if placement.draft else checkpoint
     rank = checkpoint.rank(placement.tp_size, placement.tp_rank)
     files = list(map(read_scales, scale_files(checkpoint.config, rank.folder, checkpoint.folder)))
-    of_attention = [name for name in rank.tensors if "self_attn." in name]  # quick, even among a million names
-    scales = [(name, rank.tensors[name]) for name in of_attention if name.endswith(ENDINGS)]
+    scales = [(name, rank.tensors[name]) for name in rank.tensors if "experts." not in name and name.endswith(ENDINGS)]
     scales += [each for file in files for each in file.items()]
     values = read([tensor for _, tensor in scales]) if scales else []
     return RankInputs(

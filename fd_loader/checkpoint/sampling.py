@@ -1,8 +1,9 @@
 """Telling one model from another by a thousand or so short reads.
 
 A fine-tune or a merged adapter changes a matrix all over, so a few windows into it show the change. The sample takes
-them from every tensor outside the routed experts, from every tensor of at least one expert in each layer, and from
-both ends of every file. It does not see a change that is confined to the bytes between its windows.
+them from every tensor outside the routed experts, from every tensor of at least one expert in each layer, from a few
+hundred more experts' tensors, and from both ends of every file. It does not see a change that is confined to the bytes
+between its windows.
 """
 
 from __future__ import annotations
@@ -25,6 +26,8 @@ _WINDOW = 512  # bytes
 _WHOLE = 8 << 10  # a tensor up to this size, such as a norm or a KV scale, is read whole
 _READS = 1024  # a model of few tensors gets more windows in each, up to this many in all
 _EXPERTS = 64  # and a model of few layers gets more experts in each
+_GLANCES = 384  # further tensors of experts, since a fine-tune may train only a few experts in each layer
+_VOCABULARY = re.compile(r"embed|lm_head|token_embd")
 _EXPERT = re.compile(r"(.*?experts\.)[0-9]+\.")
 
 _Span = tuple[int, int]
@@ -33,27 +36,31 @@ _Span = tuple[int, int]
 
 def sample(tensors: Mapping[str, LazyTensor]) -> dict[str, int]:
     """A hash for each sampled tensor. Equal tensors give equal hashes however the model is divided into files."""
-    chosen = _by_name(sorted(tensors))
+    chosen, glanced = _by_name(sorted(tensors))
     inner = max(1, _READS // max(1, len(chosen)) - 2)
     hashes = {}
     files: dict[Path, File] = {}
     windows: defaultdict[Path, list[tuple[str, list[_Span]]]] = defaultdict(list)
-    for name in dict.fromkeys([*chosen, *_ends_of_files(tensors)]):
+    for name in dict.fromkeys([*chosen, *_ends_of_files(tensors), *glanced]):
         tensor = tensors[name]
         views = _in_files(tensor)
         hashes[name] = xxh3_64_intdigest(tensor.dtype.type.__name__.encode() if views else tensor.numpy().tobytes())
         for file, view in views:
             files[file.path] = file
-            windows[file.path].append((name, _windows(view, inner, name)))
+            windows[file.path].append((name, _windows(view, inner, name)[: 1 if name in glanced else None]))
     for found in for_each_file(lambda path: _read(files[path], windows[path]), files):
         for name, data in found:
             hashes[name] = xxh3_64_intdigest(data, seed=hashes[name])
     return hashes
 
 
-def _by_name(names: list[str]) -> list[str]:
-    """Of sorted names, all but those of most experts. There may be a million, so they are passed over by bisection."""
+def _by_name(names: list[str]) -> tuple[list[str], dict[str, None]]:
+    """Of sorted names, all but those of most experts; and single matrices of more experts, for one window each.
+
+    There may be a million, so they are passed over by bisection.
+    """
     chosen: list[str] = []
+    glanced: list[str] = []
     layers: list[range] = []
     at = 0
     while at < len(names):
@@ -66,7 +73,8 @@ def _by_name(names: list[str]) -> list[str]:
         places = _spread(len(layer), max(1, _EXPERTS // len(layers)), names[layer[0]])
         for prefix in dict.fromkeys(found[0] for n in places if (found := _EXPERT.match(names[layer[n]]))):
             chosen += names[bisect_left(names, prefix) : bisect_left(names, prefix[:-1] + "/")]  # a slash follows a dot
-    return chosen
+        glanced += [names[layer[n]] for n in _spread(len(layer), max(1, _GLANCES // len(layers)), names[layer[-1]])]
+    return chosen, dict.fromkeys(sorted(set(glanced).difference(chosen)))
 
 
 def _ends_of_files(tensors: Mapping[str, LazyTensor]) -> list[str]:
@@ -95,7 +103,10 @@ def _windows(view: View, inner: int, name: str) -> list[_Span]:
     if size <= _WHOLE:
         return [(start, size)]
     last = size - _WINDOW
-    return [(start + offset, _WINDOW) for offset in (0, *_spread(last, min(inner, size // _WHOLE), name), last)]
+    offsets = [0, *_spread(last, min(inner, size // _WHOLE), name), last]
+    if _VOCABULARY.search(name):  # new tokens lie near the end, before any padding
+        offsets += [last - back for step in range(1, 60) if (back := int(last * 0.8**step)) > _WHOLE]
+    return [(start + offset, _WINDOW) for offset in offsets]
 
 
 def _spread(size: int, count: int, name: str) -> list[int]:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fd_loader.checkpoint.config import Config
 from fd_loader.host.memory import raw
 from fd_loader.pipeline.eager import read
 from fd_loader.pipeline.pieces import PIECE
@@ -15,11 +14,11 @@ from fd_loader.tensor.lazy import LazyTensor, View
 _HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 
 
-def tied_duplicates(tensors: Mapping[str, LazyTensor], config: Config) -> dict[str, str]:
+def tied_duplicates(tensors: Mapping[str, LazyTensor], tied: bool) -> dict[str, str]:
     """Each name that can be dropped, with the name under which its values stay."""
     heads = [name for name in tensors if name.endswith(_HEAD)]
     # A loader ties the head again only if the config lets it, and then from the embedding: that name must survive.
-    droppable = heads if config.flag("tie_word_embeddings", default=True) else []
+    droppable = heads if tied else []
     owners: dict[object, str] = {}
     duplicates = {}
     for name in [name for name in tensors if name not in heads] + droppable:

@@ -20,6 +20,7 @@ from fd_loader.cli.options import Commands, add_command, checkpoint_of, count
 from fd_loader.cli.output import print_json, print_table, printable, size
 from fd_loader.cli.signals import unwinding_on_signals
 from fd_loader.errors import LoaderError
+from fd_loader.families import ties_by_default
 from fd_loader.families.purposes import cast
 from fd_loader.formats import safetensors
 from fd_loader.formats.jsonfile import read_object, write_json
@@ -83,7 +84,8 @@ def _as_safetensors(checkpoint: Checkpoint, options: argparse.Namespace) -> tupl
     for place, model in models.items():
         for number, rank in enumerate(model.ranks):
             _check_complete(model, number, checkpoint)
-            dropped |= (duplicates := tied_duplicates(rank.tensors, model.config))
+            tied = model.config.flag("tie_word_embeddings", ties_by_default(model.config))
+            dropped |= (duplicates := tied_duplicates(rank.tensors, tied))
             folder = rank_folder((place, number)) if model.cut_ahead else place
             outputs[folder] = {name: cast(name, rank.tensors, dtype) for name in rank.tensors if name not in duplicates}
             if model.cut_ahead:

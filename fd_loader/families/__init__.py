@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from fd_loader.checkpoint.config import Config
 from fd_loader.families import models
@@ -20,7 +22,7 @@ FAMILIES: dict[str, Callable[[Config], Model]] = {
     "gpt_oss": models.gpt_oss,
     "granitemoe": models.granite_moe,
     "llama": models.llama,
-    "mistral": models.llama,
+    "mistral": models.mistral,
     "mixtral": models.mixtral,
     "qwen2": models.qwen2,
     "qwen2_moe": models.qwen2_moe,
@@ -32,6 +34,13 @@ FAMILIES: dict[str, Callable[[Config], Model]] = {
 }
 """By the config's `model_type`."""
 
+_ATTENTION_DEFAULTS = {
+    "qwen3": {"head_dim": 128},
+    "qwen3_moe": {"num_key_value_heads": 4},
+    **{name: {"num_key_value_heads": 8} for name in ("mistral", "mixtral", "glm4_moe")},
+    "ernie4_5": {"head_dim": 128, "num_key_value_heads": 2},
+    "gpt_oss": {"head_dim": 64, "num_key_value_heads": 8},
+}
 _GRANITE_STACKS = ("block_sparse_moe.input_linear", "block_sparse_moe.output_linear")
 _STEP_STACKS = ("moe.gate_proj", "moe.up_proj", "moe.down_proj")
 STACKS = {
@@ -50,6 +59,21 @@ def family_of(config: Config) -> str | None:
         return config.text("model_type")
     stem = config.architecture.partition("For")[0].replace("_", "").lower()
     return next((name for name in FAMILIES if name.replace("_", "") == stem), None)
+
+
+def ties_by_default(config: Config) -> bool:
+    """What a config without `tie_word_embeddings` means. Of the model classes that we know, only ERNIE's tie."""
+    family = family_of(config)
+    return not (family and config.architecture) or family.startswith("ernie")
+
+
+def with_class_defaults(config: Config, key_shape: tuple[int, ...]) -> Config:
+    """A config may leave out sizes that are its class's defaults. The shape of a `k_proj` must confirm them."""
+    defaults = _ATTENTION_DEFAULTS.get(family_of(config) or "", {})
+    filled = replace(config, values={**defaults, **config.values})
+    heads = config.size("num_attention_heads", 1)
+    keys = filled.get("num_key_value_heads", heads), filled.get("head_dim", config.size("hidden_size", 0) // heads)
+    return filled if all(type(size) is int for size in keys) and math.prod(keys) in key_shape else config
 
 
 def qkv_runs(config: Config, root: str | None, kv_heads: int) -> int | None:

@@ -39,6 +39,8 @@ class Model:
     """Those in which the config places experts. Of the others, their tensors tell."""
     towers: tuple[str, ...] = ()
     """The names of the encoders that feed the first layer."""
+    tower_parts: tuple[str, ...] = ()
+    """Pieces of names that must occur if the config has a `vision_config`."""
 
 
 def column(inputs: Span, *outputs: Span) -> Module:

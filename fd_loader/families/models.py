@@ -36,6 +36,10 @@ def llama(config: Config) -> Model:
     return decoder(config, _usual_attention(config) | biased(mlp(config), config.flag("mlp_bias")))
 
 
+def mistral(config: Config) -> Model:
+    return decoder(config, attention(config) | mlp(config))
+
+
 def qwen2(config: Config) -> Model:
     return decoder(config, attention(config, qkv_bias=True) | mlp(config))
 
@@ -54,7 +58,8 @@ def qwen2_moe(config: Config) -> Model:
 def qwen3_moe(config: Config) -> Model:
     # Caches and rank folders exist of models that name no class and have no QK norms, and they must keep opening.
     layer = _usual_attention(config, qk_norm=bool(config.architecture))
-    return replace(_qwen_moe(config, layer), towers=("visual",))
+    parts = tuple(f"visual.{part}." for part in ("patch_embed", "pos_embed", "blocks.0", "merger"))
+    return replace(_qwen_moe(config, layer), towers=("visual",), tower_parts=parts)
 
 
 def _qwen_moe(config: Config, layer: Modules) -> Model:
@@ -129,7 +134,8 @@ def _deepseek(config: Config, layer: Modules, usual_routing: str) -> Model:
     bias = [ROUTING_BIAS] if (config.text("topk_method") or usual_routing) == "noaux_tc" else []
     shared = mlp(config, "mlp.shared_experts", inner * config.size("n_shared_experts", 0))
     sparse = _from_first_sparse(config, "first_k_dense_replace", "moe_layer_freq")
-    return decoder(config, layer | mlp(config) | moe(config, inner, *bias) | shared, sparse_layers=sparse)
+    plain = biased(mlp(config) | shared, usual_routing == "greedy" and config.flag("mlp_bias"))  # V3 ignores the flag
+    return decoder(config, layer | plain | moe(config, inner, *bias), sparse_layers=sparse)
 
 
 def glm4_moe(config: Config) -> Model:
@@ -169,7 +175,11 @@ def ernie_vl(config: Config) -> Model:
         statics |= routing_bias(f"{block}.gate.moe_statics", group)
     towers = ("vision_model", "vision_tower", "resampler_model")
     return replace(
-        text, layer=layer | _if_aux_free(config, statics), top=text.top | _ernie_vision(config), towers=towers
+        text,
+        layer=layer | _if_aux_free(config, statics),
+        top=text.top | _ernie_vision(config),
+        towers=towers,
+        tower_parts=("blocks.0.", "resampler_model."),
     )
 
 

@@ -10,13 +10,11 @@ from fd_loader.tensor.lazy import LazyTensor
 
 ROUTING_BIAS = "e_score_correction_bias"
 
-ACTIVATION_SCALES = tuple(
-    f"{separator}{subject}_{measure}"
-    for separator in "._"
-    for subject in ("activation", "act", "input", "input_global", "in", "a1", "a2", "a13", "input_quantizer.")
-    for measure in ("scale", "scales", "scale_inv", "scale_ub", "scale_2", "zero_point", "offset", "amax")
+_ACTIVATION_SCALE = re.compile(
+    r"[._](?:(?:activation|act|input|in|a1|a2|a13|x)_(?:global_|quantizer\._?)?"
+    r"(?:q?scales?|scale_(?:inv|ub|2)|zero_point|offset|amax)|q?scale_(?:activation|act|input))$"
 )
-"""How their names end. A rank quantizes tokens before it sends them to other ranks' experts, so it needs them all."""
+"""A rank quantizes tokens before it sends them to other ranks' experts, so it needs all experts' scales for them."""
 
 _QUANTIZATION = re.compile(
     r"(?:^|[._])(?:weight|output|out|global|super|code|quant|[qkv]|kv|prob)_(?:scales?|zero_point|zp|offset)"
@@ -24,14 +22,15 @@ _QUANTIZATION = re.compile(
 )
 _CODES = ("weight", "qweight", "quant_weight", "weight_packed", "codes", "W_q")
 _DELICATE = re.compile(
-    r"(?:correction_bias|expert_bias|router_bias|exp_probs_b\.bias|inv_freq|rope_freqs\.weight|A_log|dt_bias)$"
+    r"(?:correction_bias|expert_bias|router_bias|exp_probs_b\.bias|inv_freq|rope_freqs\.weight"
+    r"|A_log|dt_bias|hc[._]\w*?(?:scale|base|fn))$"
 )
-"""Rounding these changes which experts are chosen, far positions, or a recurrence."""
+"""Rounding these changes which experts are chosen, far positions, a recurrence, or the mixing of residual streams."""
 _ROUTERS_BIAS = (".gate.bias", ".router.bias", ".ffn_gate_inp.bias")
 
 
 def is_activation_scale(name: str) -> bool:
-    return f".{name}".endswith(ACTIVATION_SCALES)
+    return not name.endswith("weight") and bool(_ACTIVATION_SCALE.search(f".{name}"))
 
 
 def is_quantization_part(name: str) -> bool:

@@ -18,11 +18,12 @@ from fd_loader.tensor.lazy import LazyTensor, View
 _GLANCE = 64  # bytes that show whether values are dense
 _SLACK = 16  # zero bytes that values next to a run may have by chance
 _LEAST_LOST = 512
+_TABLES = ("lm_head.weight", "embed_tokens.weight")
 _MLP = 3  # matrices; an expert that was pruned is zero as a whole
 
 
 def check_finished(descriptor: int, file: File, tensors: Mapping[str, LazyTensor]) -> None:
-    """A file that is a header and one hole may be meant for planning, so only reading it is refused."""
+    """A file that is a header and zeros may be meant for planning, so only reading it is refused."""
     if not (runs := zero_runs(descriptor, file)):
         return
     views = {
@@ -42,7 +43,7 @@ def check_finished(descriptor: int, file: File, tensors: Mapping[str, LazyTensor
             f"from {first:.200} on; download it again"
         )
         if len(whole) == len(views):
-            if run.has_hole and _no_model_has(whole, at_end=True):
+            if _no_model_has(whole, at_end=True) or any(name.endswith(_TABLES) for name in whole):
                 file.faults.append(fault)
         elif _is_gap(descriptor, file, run, views[first], views[last], whole):
             raise LoaderError(fault)
@@ -59,7 +60,9 @@ def _is_gap(descriptor: int, file: File, run: Zeros, first: View, last: View, wh
     starts_within = first.offset < run.start < first.offset + first.nbytes - _SLACK
     if starts_within and on_page and any(view.ndim > 1 for view in whole.values()):
         return True
-    return (run.has_hole or starts_within) and _no_model_has(whole, at_end)
+    # A download would stop and resume exactly between tensors only by chance, and a model's zeros always do.
+    ends_within = last.offset + _SLACK < run.stop < last.offset + last.nbytes
+    return (starts_within or (run.has_hole and (at_end or ends_within))) and _no_model_has(whole, at_end)
 
 
 def _breaks_a_row(descriptor: int, view: View, position: int, step: int) -> bool:

@@ -1,4 +1,4 @@
-"""Refusing a model that lacks something, or has it twice. Every rank checks the whole model, and not only its share."""
+"""Refusing a model of a known family that lacks something, or has it twice. Every rank checks the whole model."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ from pathlib import Path
 from fd_loader.errors import LoaderError, listing
 from fd_loader.families.blocks import TOGETHER
 from fd_loader.families.modules import Module
-from fd_loader.families.purposes import ROUTING_BIAS, is_positional, is_quantization_part
+from fd_loader.families.purposes import ROUTING_BIAS, is_activation_scale, is_positional, is_quantization_part
 from fd_loader.planning.expert_choice import ExpertChoice
 from fd_loader.planning.model_index import ModelIndex, Submodel
 from fd_loader.planning.packing import MATRICES
 from fd_loader.planning.weights import Weight
-from fd_loader.tensor.dtypes import FLOATS, FP8
+from fd_loader.tensor.block_types import block_type
+from fd_loader.tensor.dtypes import FLOATS
 
 _TOWER_BLOCK = re.compile(r"(.*\.(?:blocks|layers)\.)([0-9]{1,9})\.(.*)", re.DOTALL)
-_WEIGHT_SCALES = {"weight_scale", "weight_scale_inv", "scales", "scale"}
+_NO_SCALES = re.compile(r"bias|[kv]_scale|weight_(?:shape|zero_point|g_idx|scale_2|global_scale)")
+"""Parts that do not say what a code is worth, or only together with its block's scale."""
 
 _Need = tuple[str, str]
 """What a module holds, and a part of it: `weight` for its values in any form, or a bias."""
@@ -55,51 +57,22 @@ class Completeness:
                 self._layers[expert_set.layer or 0].experts.append((f"{expert_set.prefix}{number}.", group, weights))
 
     def check(self) -> None:
-        index = self._index
         if not self._is_draft:
-            self._check_layer_count()
-        if index.no_rules:
-            self._check_sets_of_experts()
-            return
-        if not self._is_draft:
+            count = self._index.config.layers or max(self._layers, default=0) + 1
+            if (absent := next((n for n in range(count) if n not in self._layers), None)) is not None:
+                raise lacks(self._folder, f"layer {absent} of {count}")
             self._check_ends()
             self._check_towers()
         self._check_needs()
         self._check_quantization()
         self._check_unlisted()
 
-    def _lacks(self, what: str) -> LoaderError:
-        return LoaderError(
-            f"{self._folder} lacks {what}; restore the model's files and config, or read a part with `open_checkpoint`"
-        )
-
-    def _check_layer_count(self) -> None:
-        """An unknown family's layers are counted only if they lie beside an embedding, as a decoder's do."""
-        index = self._index
-        count = index.config.layers
-        if not index.no_rules:
-            count = count or max(self._layers, default=0) + 1
-        elif index.root is None or not self._layers:
-            return
-        else:  # LongCat's count is of its half layers, and `num_layers` of whole ones
-            count = min(count, index.config.size("num_layers", 0) or count)
-        if (absent := next((n for n in range(count) if n not in self._layers), None)) is not None:
-            raise self._lacks(f"layer {absent} of {count}")
-
-    def _check_sets_of_experts(self) -> None:
-        """Without rules, a layer that is like one with experts in all else needs experts too."""
-        keys = {n: frozenset(w.key for w in layer.weights if not w.module) for n, layer in self._layers.items()}
-        sparse = {own for number, own in keys.items() if number in self._with_experts}
-        for number in sorted(keys.keys() - self._with_experts):
-            if keys[number] in sparse and any("gate" in key or "router" in key for key in keys[number]):
-                raise self._lacks(f"the experts of layer {number}")
-
     def _check_ends(self) -> None:
         held = _held(weight for weight in self._outside if weight.key in ("embed_tokens", "norm", "lm_head"))
-        stored = {purpose for purpose, _ in held} | {weight.key for weight in self._outside}
+        stored = {weight.key for weight in self._outside if weight.parts.keys() != {"bias"}}  # a tied head may have one
         for name in ["embed_tokens", "norm", *stored & {"lm_head"}]:
             if (name, "weight") not in held:
-                raise self._lacks(f"{'' if name == 'lm_head' else self._index.root or ''}{name}.weight")
+                raise lacks(self._folder, f"{'' if name == 'lm_head' else self._index.root or ''}{name}.weight")
 
     def _check_towers(self) -> None:
         """The blocks of a vision tower are all alike."""
@@ -108,12 +81,15 @@ class Completeness:
             if self._index.in_tower(weight) and (found := _TOWER_BLOCK.fullmatch(weight.name)):
                 towers[found[1]][int(found[2])].update(f"{found[3]}.{part}" for part in _parts(weight))
         vision = self._index.config.section("vision_config")
+        for part in self._index.model.tower_parts if vision.values else ():
+            if not any(part in f"{weight.name}." for weight in self._outside):
+                raise lacks(self._folder, f"{part}* of its vision tower")
         depth = vision.size("depth", 0) or vision.size("num_hidden_layers", 0)
         for prefix, blocks in towers.items():
             expected = set[str]().union(*blocks.values())
             for number in range(max(depth, max(blocks) + 1)):
                 if absent := sorted(expected - blocks[number]):
-                    raise self._lacks(listing(f"{prefix}{number}.{rest}" for rest in absent))
+                    raise lacks(self._folder, listing(f"{prefix}{number}.{rest}" for rest in absent))
 
     def _check_needs(self) -> None:
         """A layer needs what the family asks of its kind, and whatever else of that kind its peers have."""
@@ -130,10 +106,12 @@ class Completeness:
             for prefix, group, weights in layer.experts:
                 own = _held(weights, beside=held)
                 if absent := [n for n, m in wanted.items() if m.routed and m.group == group and n not in own]:
-                    raise self._lacks(listing(prefix + _spelled(need).removeprefix(_block(need)) for need in absent))
+                    raise lacks(
+                        self._folder, listing(prefix + _spelled(need).removeprefix(_block(need)) for need in absent)
+                    )
             apart = {group for _, group, _ in layer.experts}
             if absent := [n for n, m in wanted.items() if n not in held and not (m.routed and m.group in apart)]:
-                raise self._lacks(f"{listing(map(_spelled, absent))} in layer {number}")
+                raise lacks(self._folder, f"{listing(map(_spelled, absent))} in layer {number}")
 
     def _kinds(self, number: int, layer: _Layer) -> set[str]:
         kinds: set[str] = {weight.module.layers for weight in layer if weight.module and weight.module.holds}
@@ -154,15 +132,18 @@ class Completeness:
             expected |= self._scales_of_form(weights[0], expected)
             for weight in weights:
                 if absent := sorted(expected - weight.parts.keys()):
-                    raise self._lacks(listing(map(weight.tensor_name, absent)))
+                    raise lacks(self._folder, listing(map(weight.tensor_name, absent)))
 
     def _scales_of_form(self, weight: Weight, stored: set[str]) -> set[str]:
-        """What codes mean nothing without, in case no layer has it."""
+        """What codes mean nothing without, in case no layer has it. Writers have many names for a scale."""
         part, settings = _values(weight) or "", self._index.config.quantization
-        if part == "qweight" and settings.text("quant_method") in ("gptq", "awq"):
-            return {"scales", "qzeros"}
-        coded = part in ("quant_weight", "blocks", "weight_packed") or weight.parts[part].dtype == FP8
-        if not (coded and settings.values and stored.isdisjoint(_WEIGHT_SCALES)):
+        dtype, method = weight.parts[part].dtype, settings.text("quant_method")
+        if part == "qweight" and method in ("gptq", "awq"):
+            zeros = settings.flag("zero_point", default=True) and "scaled_zeros" not in stored
+            return {"scales", *["qzeros"] * zeros, *["g_idx"] * settings.flag("desc_act")}
+        if not settings.values or dtype in FLOATS.values() or block_type(dtype):
+            return set()
+        if any(not (is_activation_scale(other) or _NO_SCALES.fullmatch(other)) for other in stored - {part}):
             return set()
         blocked = part == "weight" and settings.get("weight_block_size")
         return {"scales" if part == "blocks" else "weight_scale_inv" if blocked else "weight_scale"}
@@ -174,7 +155,13 @@ class Completeness:
             peers = sorted(number for number in names if (number in self._with_experts) == sparse)
             for name, count in Counter(name for number in peers for name in names[number]).items():
                 if len(peers) / 2 < count < len(peers):
-                    raise self._lacks(f"{name} in layer {listing(n for n in peers if name not in names[n])}")
+                    raise lacks(self._folder, f"{name} in layer {listing(n for n in peers if name not in names[n])}")
+
+
+def lacks(folder: Path, what: str) -> LoaderError:
+    return LoaderError(
+        f"{folder} lacks {what}; restore the model's files and config, or read a part with `open_checkpoint`"
+    )
 
 
 def _values(weight: Weight) -> str | None:

@@ -73,7 +73,12 @@ class Cutter:
             or not module.size("out") + module.size("in")
         ):
             return
-        plain = {part: tensor for part, tensor in weight.parts.items() if part in ("weight", "bias")}
+        known = (
+            "weight",
+            "bias",
+            *["weight_scale_inv"] * bool(self._packing.config.quantization.get("weight_block_size")),
+        )
+        plain = {part: tensor for part, tensor in weight.parts.items() if part in known}
         if module.kind is Kind.WHOLE:
             for part, tensor in plain.items():
                 if tensor.shape != (size := module.size("out"),):
@@ -85,6 +90,10 @@ class Cutter:
                 checked
                 if self.is_whole(checked)
                 else checked.changed(self._local(module, *self._stored), checked.parts)
+            )
+        elif self._stored[0] == 1 and not self._packing.may_be_packed_bytes(module, weight.parts):
+            raise ShapeError(
+                f"{weight} has shape {weight.parts['weight'].shape}, which does not fit the config's sizes"
             )
 
     def _check_orientations(self) -> None:

@@ -145,8 +145,7 @@ class ExpertChoice:
         names, total = expert_set.names, self._ends[-1]
         if names.last >= total:
             raise LoaderError(f"{expert_set.prefix}{names.last} is beyond the {total} experts of the config")
-        # An unknown family's count need not hold for each layer, unless this rank is to choose by it.
-        count = names.last + 1 if self._index.no_rules and not self._chooses else total
+        count = names.last + 1 if names.last + 1 < total and self._has_fewer(expert_set) else total
         absent = [] if len(names) == count else [next(n for n in range(count) if n not in names)]
         samples = self.samples(expert_set)
         for number in absent + samples:
@@ -155,6 +154,12 @@ class ExpertChoice:
             if fuller := next((each for each in peers if tails < each), None if tails else {"*"}):
                 lacking = listing(f"{expert_set.prefix}{number}.{tail}" for tail in sorted(fuller - tails))
                 raise LoaderError(f"the checkpoint lacks {lacking}; restore the model's files")
+
+    def _has_fewer(self, expert_set: LayerExperts) -> bool:
+        """Whether a layer of an unknown family has a router for just its own experts, as after pruning."""
+        block, index = expert_set.prefix.removesuffix("experts."), self._index
+        beside = (t for w in index.main.weights if w.name.startswith(block) for t in w.parts.values() if t.ndim == 2)
+        return bool(index.no_rules) and not self._chooses and any(expert_set.names.last + 1 in t.shape for t in beside)
 
     def _check_router(self, router: Weight) -> None:
         assert router.module

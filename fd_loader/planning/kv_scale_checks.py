@@ -20,38 +20,52 @@ _STATIC_CACHES = (FP8_CACHE, "float8_e4m3fn_zp", "int8", "int8_zp", "int4_zp")
 
 def check_scales(inputs: RankInputs, index: ModelIndex, submodel: Submodel) -> None:
     """The scales of the main model or the draft are sound, their copies agree, and no layer lacks one that it needs."""
-    copies: defaultdict[tuple[int | None, str], list[_Copy]] = defaultdict(list)
+    copies: defaultdict[tuple[int | None, str, bool], list[_Copy]] = defaultdict(list)
     for name, array in inputs.scale_values:
         owner, layer, rest = index.place(name)
         for side in sides_of(rest) if owner is submodel else "":
             copy = _Copy(name, array)
-            for other in copies[layer, side]:
+            for other in (alike := copies[layer, side, copy.is_zero_point]):
                 _compare(other, copy, inputs.placement)
-            copies[layer, side].append(copy)
+            alike.append(copy)
 
-    for_fastdeploy = index.config.kv_cache_type in _STATIC_CACHES
+    cache_type = index.config.kv_cache_type
+    for_fastdeploy = cache_type in _STATIC_CACHES
     if not (copies or for_fastdeploy or _asks_for_scales(inputs)):
         return
-    attention = (weight for weight in submodel.weights if weight.key.startswith("self_attn") and not weight.is_kv_scale)
+    attention = (
+        w
+        for w in submodel.weights
+        if (w.key.startswith("self_attn") or w.key.endswith(".k_proj")) and not w.is_kv_scale
+    )
     for layer, side in product(sorted({weight.layer for weight in attention if weight.layer is not None}), "kv"):
-        if not any(copy.is_magnitude or not for_fastdeploy for copy in copies[layer, side]):
-            spelling = fastdeploy_scale(side) if for_fastdeploy or inputs.file_scales else f"{side}_scale"
-            raise LoaderError(
-                f"the quantized KV cache has no {side.upper()} scale for layer {layer}: neither {FILE_NAME} nor the "
-                f"shards in {inputs.checkpoint.folder} hold its {spelling}"
-            )
+        spelling = fastdeploy_scale(side) if for_fastdeploy or inputs.file_scales else f"{side}_scale"
+        if not any(copy.is_magnitude or not for_fastdeploy for copy in copies[layer, side, False]):
+            absent = "scale"
+        elif cache_type.endswith("_zp") and not copies[layer, side, True]:
+            absent, spelling = "zero point", spelling.replace("scale", "zero_point")
+        else:
+            continue
+        raise LoaderError(
+            f"the quantized KV cache has no {side.upper()} {absent} for layer {layer}: neither {FILE_NAME} nor the "
+            f"shards in {inputs.checkpoint.folder} hold its {spelling}"
+        )
 
 
 class _Copy:
-    """One stored scale, known to be positive and finite."""
+    """One stored scale, known to be positive and finite, or a finite zero point."""
 
     def __init__(self, name: str, array: Array) -> None:
         self.name = name
         self.is_magnitude = name.endswith(FASTDEPLOY_SCALES)
+        self.is_zero_point = name.endswith("zero_point")
         self.values = array.astype(np.float64).reshape(-1) * (1 if self.is_magnitude else FP8_MAX)
         self.rounding = 2.0**-22 if array.itemsize >= 4 else 2.0**-7
-        if not array.size or not (np.isfinite(self.values) & (self.values > 0)).all():
-            raise LoaderError(f"{name} must hold positive, finite numbers, not {array.tolist()!r:.80}")
+        if not array.size or not (np.isfinite(self.values) & ((self.values > 0) | self.is_zero_point)).all():
+            wanted = "finite" if self.is_zero_point else "positive, finite"
+            raise LoaderError(
+                f"{name} must hold {wanted} numbers, not {array.tolist()!r:.80}"
+            )
 
 
 def _compare(first: _Copy, second: _Copy, placement: Placement) -> None:

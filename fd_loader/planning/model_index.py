@@ -13,7 +13,7 @@ from itertools import accumulate
 from fd_loader.checkpoint.config import MOST_COUNT, Config, MissingKeyError
 from fd_loader.checkpoint.kv_scale_names import FASTDEPLOY_MODULES
 from fd_loader.errors import LoaderError
-from fd_loader.families import FAMILIES, STACKS, family_of, qkv_runs
+from fd_loader.families import FAMILIES, STACKS, family_of, qkv_runs, with_class_defaults
 from fd_loader.families.blocks import Model, Modules
 from fd_loader.families.modules import Kind, Module
 from fd_loader.planning.weights import Weight
@@ -83,8 +83,9 @@ class ModelIndex:
 
     def __init__(self, tensors: Mapping[str, LazyTensor], config: Config) -> None:
         self.tensors = tensors
-        self.config = config
         expert_sets, others = _expert_sets(tensors)
+        key = next((tensors[name] for name in others if name.endswith("self_attn.k_proj.weight")), None)
+        self.config = config = with_class_defaults(config, key.shape) if key and family_of(config) else config
         self.root = _root(others)
         # Some models borrow another's class, and rename all its tensors.
         borrowed = self.root is None and config.text("model_type") not in ("", *FAMILIES)
@@ -259,6 +260,8 @@ def _parse(name: str, modules: Modules) -> _Parsed:
         return name, modules[name], "weight", ""
     if key in modules:
         return key, modules[key], part, f".{part}"
+    if (stem := name.partition(".weight.")[0]) in modules:  # bitsandbytes and quanto keep parts below `weight`
+        return stem, modules[stem], name[len(stem) + 1 :], name[len(stem) :]
     for ending, joined in _JOINED_PARTS.items():
         if (stem := name.removesuffix(f"_{ending}")) in modules:
             return stem, modules[stem], joined, f"_{ending}"

@@ -99,6 +99,13 @@ class Packing:
         dtype = parts["weight"].dtype
         return dtype in FLOATS.values() or dtype == FP8 or bool(block_type(dtype))
 
+    def may_be_packed_bytes(self, module: Module, parts: Mapping[str, LazyTensor]) -> bool:
+        """False for a matrix of bytes that would not fill its module at 8, 4 or 2 bits a value."""
+        matrix, size = parts.get("weight"), module.size("out") * module.size("in")
+        if matrix is None or matrix.dtype.itemsize > 1 or matrix.ndim < 2 or 1 in matrix.shape or not size:
+            return True
+        return size / math.prod(matrix.shape[module.stacked :]) in (1, 2, 4)
+
     def _forms(self, module: Module, part: str, parts: Mapping[str, LazyTensor], input_first: bool) -> Iterator[Axes]:
         def matrix(out: Axis, into: Axis) -> Axes:
             return (into, out) if input_first else (out, into)

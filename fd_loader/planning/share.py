@@ -19,6 +19,7 @@ from fd_loader.planning.kv_scale_checks import check_scales
 from fd_loader.planning.model_index import LayerExperts, ModelIndex, Submodel
 from fd_loader.planning.packing import Packing, ShapeError
 from fd_loader.planning.stages import Stage
+from fd_loader.planning.unknown_models import check_unknown_model
 from fd_loader.planning.weights import Weight
 from fd_loader.tensor.lazy import concat, pad
 
@@ -159,7 +160,10 @@ def share_of(
     submodel = _submodel(inputs, index)
     experts, stage = ExpertChoice(index, submodel, placement), Stage(index, submodel, placement)
     if not checked:
-        Completeness(index, submodel, experts, checkpoint.folder).check()
+        if not index.no_rules:
+            Completeness(index, submodel, experts, checkpoint.folder).check()
+        elif not placement.draft:
+            check_unknown_model(index, checkpoint.folder)
         _check_head(inputs, stage)
         check_scales(inputs, index, submodel)
 
@@ -211,6 +215,6 @@ def _check_head(inputs: RankInputs, stage: Stage) -> None:
     generates = (inputs.checkpoint.config.architecture or "CausalLM").endswith(("CausalLM", "Generation"))
     if headless and generates and not stage.tied:
         raise LoaderError(
-            f"{inputs.checkpoint.folder} has no lm_head.weight, and its config has tie_word_embeddings false; "
+            f"{inputs.checkpoint.folder} has no lm_head.weight, and tie_word_embeddings is not true; "
             "restore the tensor, or set the flag if the head is the embedding"
         )

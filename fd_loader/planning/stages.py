@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from fd_loader.errors import LoaderError
+from fd_loader.families import ties_by_default
 from fd_loader.families.modules import Kind
 from fd_loader.placement import Placement, divide
 from fd_loader.planning.model_index import LayerExperts, ModelIndex, Submodel
@@ -19,7 +20,8 @@ class Stage:
         self._submodel = submodel
         self._placement = placement
         outer = {weight.module.kind: weight for weight in submodel.weights if weight.module and weight.layer is None}
-        self.embedding, self.head = outer.get(Kind.EMBEDDING), outer.get(Kind.HEAD)
+        self.embedding, head = outer.get(Kind.EMBEDDING), outer.get(Kind.HEAD)
+        self.head = head if head and head.parts.keys() != {"bias"} else None  # a tied one may have its own bias
 
         items: list[Weight | LayerExperts] = [*submodel.weights, *submodel.expert_sets]
         found = sorted({item.layer for item in items if item.layer is not None})
@@ -32,7 +34,7 @@ class Stage:
     @cached_property
     def tied(self) -> bool:
         """Whether the head is the embedding. A stored head is the head, whatever the config says."""
-        return self._index.config.flag("tie_word_embeddings", default=True) and self.head is None
+        return self.head is None and self._index.config.flag("tie_word_embeddings", ties_by_default(self._index.config))
 
     def weights(self) -> list[Weight]:
         return [weight for weight in self._submodel.weights if self._on_stage(weight) and self._has_role(weight)]

@@ -47,7 +47,7 @@ def _add_latent(out: Parameters, prefix: str, layer: int) -> None:
 
 def _add_kv_scales(out: Parameters, name: str, layer: int, side: str) -> None:
     """The parameters have a place for every KV head, and the kernels index them by the rank's own."""
-    config, dtype = out.share.config, out.dtype
+    config, dtype = out.share.index.config, out.dtype
     stored = out.supply.take(layer, fastdeploy_module(side), dtype=None)
     magnitudes = out.supply.only(stored, "activation_scale")["activation_scale"].astype(dtype)
     shape = (config.size("num_key_value_heads", config.size("num_attention_heads")),)
