@@ -11,6 +11,7 @@ from fd_loader.layouts import plan
 from fd_loader.loading.by_name import Weights
 from fd_loader.loading.delivery import load, load_into, stream
 from fd_loader.offload.expert_store import ExpertStore
+from fd_loader.pipeline import eager as _eager  # noqa: F401  It supplies `LazyTensor.numpy`.
 from fd_loader.placement import Placement
 from fd_loader.tensor.block_types import block_type
 from fd_loader.tensor.lazy import LazyTensor

@@ -13,6 +13,7 @@ import fd_loader as fd
 from fd_loader.kernels import copying
 from fd_loader.pipeline import executor as pipeline
 from fd_loader.pipeline import filler, footprint, pieces
+from fd_loader.storage.files import File
 from fd_loader.tensor.lazy import compute, concat, from_array, pad, stack
 
 FLOATS = [BF16, np.dtype("f2"), np.dtype("f4"), np.dtype("f8")]
@@ -42,8 +43,9 @@ def scaled_down(piece, gap):
         for module in (pieces, filler, pipeline):
             patch.setattr(module, "PIECE", piece)
         patch.setattr(pieces, "PANEL", 4 * piece)
-        patch.setattr(pieces, "GAP", gap)
-        patch.setattr(filler, "_SMALL", piece // 4)
+        patch.setattr(pieces, "_JOINED_BELOW", piece // 4)
+        patch.setattr(File, "request_size", piece)
+        patch.setattr(File, "gap_size", gap)
         yield
 
 

@@ -18,7 +18,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import fd_loader as fd
 from fd_loader.cli import main
-from fd_loader.tensor.lazy import file_views
+from fd_loader.storage.files import File
+from fd_loader.tensor.lazy import stored_views
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -49,7 +50,7 @@ def check(source, state):
 def test_tensors_are_views_of_the_file(tmp_path, state):
     torch.save(state, tmp_path / "pytorch_model.bin")
     check(tmp_path, state)
-    assert len(list(file_views(fd.open_checkpoint(tmp_path).values()))) == len(state)
+    assert len(list(stored_views(fd.open_checkpoint(tmp_path).values(), File))) == len(state)
 
 
 @pytest.mark.parametrize("protocol", [2, 4])
@@ -60,7 +61,7 @@ def test_each_container_with_what_a_state_dict_carries(tmp_path, state, zipped, 
     state["parameter"].note = state["window"].note = {"rate": 0.5, "on": torch.device("cpu")}
     torch.save(state, tmp_path / "model.bin", _use_new_zipfile_serialization=zipped, pickle_protocol=protocol)
     check(tmp_path, state)
-    assert len(list(file_views(fd.open_checkpoint(tmp_path).values()))) == len(state)
+    assert len(list(stored_views(fd.open_checkpoint(tmp_path).values(), File))) == len(state)
 
 
 def test_a_file_that_python_2_wrote(tmp_path, state):

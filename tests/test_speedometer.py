@@ -1,4 +1,4 @@
-"""Which reads go past the page cache, on storage that is simulated with a clock."""
+"""Fast and slow storage are told apart, against a simulated clock."""
 
 from types import SimpleNamespace
 
@@ -6,52 +6,53 @@ import pytest
 
 from fd_loader.storage import speedometer
 
-REQUEST = 4 << 20
+MB = 10**6
 
 
 @pytest.fixture
-def direct_share(monkeypatch):
-    """The share of a 100 GB load that is read direct, where request number n takes `seconds(n)`.
+def read(monkeypatch):
+    """Reads megabytes at a speed in GB/s, and gives the share of them that came while storage counted as fast."""
+    machine = SimpleNamespace(now=100.0, cpu=0.0, bytes=1)
+    clock = SimpleNamespace(perf_counter=lambda: machine.now, process_time=lambda: machine.cpu)
+    monkeypatch.setattr(speedometer, "time", clock)
+    monkeypatch.setattr(speedometer, "usable_cores", lambda: 2)
+    monkeypatch.setattr(speedometer, "_read_by_machine", lambda: machine.bytes)
+    meter = speedometer.Speedometer()
 
-    Through the page cache it takes `buffered` seconds longer.
-    """
-    clock = SimpleNamespace(now=100.0, used=0.0)
-    monkeypatch.setattr(
-        speedometer, "time", SimpleNamespace(perf_counter=lambda: clock.now, process_time=lambda: clock.used)
-    )
-    monkeypatch.setattr(speedometer, "os", SimpleNamespace(sched_getaffinity=lambda _: range(4)))
+    def read(megabytes, speed, *, ranks=1, busy=0.0, local=True):
+        fast, seconds = 0, ranks * MB / (speed * 1e9)
+        for _ in range(megabytes):
+            fast += meter.fast
+            with meter.timing(MB):
+                machine.now += seconds
+                machine.cpu += 2 * busy * seconds
+                machine.bytes += ranks * MB * local
+        return fast / megabytes
 
-    def load(seconds, busy_cores=0, buffered=0):
-        storage, direct = speedometer.Speedometer(), 0
-        for number in range(25_000):
-            fast = storage.fast
-            with storage.timing(REQUEST):
-                clock.now += seconds(number) + (0 if fast else buffered)
-                clock.used += seconds(number) * busy_cores
-            direct += fast
-        return direct / 25_000
-
-    return load
+    return read
 
 
-def test_a_fast_disk_is_read_direct(direct_share):
-    assert direct_share(lambda _: REQUEST / 5e9) == 1
+@pytest.mark.parametrize("ranks", [1, 8])
+@pytest.mark.parametrize(("speed", "fast"), [(14, True), (3, True), (1, False), (0.1, False)])
+def test_eight_ranks_judge_a_disk_as_one_does(read, ranks, speed, fast):
+    share = read(2000, speed, ranks=ranks)
+    assert share == 1 if fast else share < 0.05
 
 
-def test_slow_storage_is_left_in_the_page_cache(direct_share):
-    assert direct_share(lambda _: REQUEST / 1e9) < 0.01
+@pytest.mark.parametrize(("speed", "fast"), [(3, True), (1, False)])
+def test_network_storage_is_judged_by_the_ranks_own_bytes(read, speed, fast):
+    assert (read(2000, speed, local=False) > 0.5) == fast
 
 
-@pytest.mark.parametrize(("burst", "most"), [(25, 0.01), (250, 0.1)])
-def test_so_is_storage_that_allows_bursts(direct_share, burst, most):
-    assert direct_share(lambda number: REQUEST / 10e9 if (number + 1) % burst else burst * 0.0036) < most
+def test_busy_cores_are_not_held_against_storage(read):
+    assert read(2000, 0.5, busy=0.9) == 1
 
 
-@pytest.mark.parametrize("buffered", [0, 0.004], ids=["disproved", "lapsed"])
-def test_a_stall_is_forgiven(direct_share, buffered):
-    share = direct_share(lambda number: 0.5 if number in (10, 9000) else REQUEST / 5e9, buffered=buffered)
-    assert (0.98 if buffered else 0.99) < share < 1
+def test_a_stall_is_forgotten(read):
+    read(1, 0.0002)
+    assert read(100, 5) < 0.1 < 0.7 < read(5000, 5)
 
 
-def test_waiting_for_a_core_is_not_held_against_the_disk(direct_share):
-    assert direct_share(lambda _: REQUEST / 1e9, busy_cores=3) == 1
+def test_the_bursts_of_a_throttled_disk_do_not_pass_for_speed(read):
+    shares = [(read(100, 4), read(1, 0.0133))[0] for _ in range(20)]
+    assert max(shares[3:]) == 0

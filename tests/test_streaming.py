@@ -28,7 +28,7 @@ from checkpoints import (
 import fd_loader as fd
 from fd_loader.host.libc import PAGE, Mapping
 from fd_loader.host.memory import Allocator
-from fd_loader.storage import reader
+from fd_loader.storage import file_reader as reader
 from fd_loader.tensor.lazy import compute, concat
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -185,8 +185,8 @@ def test_one_tensor_of_a_changed_file_is_refused(tmp_path, change):
 def test_neighbours_share_a_request(tmp_path, monkeypatch, size, cached):
     tensors = arrays(dict.fromkeys("abc", (size // 2,)), BF16)
     checkpoint, reads = fd.open_checkpoint(write(tmp_path, tensors)), watch_reads(monkeypatch)
-    monkeypatch.setattr(Mapping, "holds", lambda self, offset: cached)
-    monkeypatch.setattr(reader.Speedometer, "fast", cached)
+    monkeypatch.setattr(reader._Handle, "is_cached", lambda *place: cached)
+    monkeypatch.setattr(reader.FileReader, "_read_while_direct", lambda *place: 0)
     assert_same(loaded(checkpoint), tensors)
     assert [read.size for read in reads] == [3 * size]
 
@@ -229,15 +229,15 @@ def direct_reads(monkeypatch, tmp_path):
         os.close(os.open(tmp_path / "probe", os.O_CREAT | os.O_RDONLY | os.O_DIRECT))
     except OSError:
         pytest.skip("this file system has no direct I/O")
-    outcomes, read_direct = [], reader.Reader._read_direct
+    outcomes, read_direct = [], reader.FileReader._read_direct
 
     def recorded(*arguments):
         outcomes.append(read_direct(*arguments))
         return outcomes[-1]
 
     monkeypatch.setattr(Mapping, "holds", lambda self, offset: False)
-    monkeypatch.setattr(reader.Speedometer, "fast", True)
-    monkeypatch.setattr(reader.Reader, "_read_direct", recorded)
+    monkeypatch.setattr(reader.Speedometer, "_account", lambda *read: None)
+    monkeypatch.setattr(reader.FileReader, "_read_direct", recorded)
     return outcomes
 
 
@@ -261,7 +261,7 @@ def test_direct_reads_at_any_offset_and_alignment(tmp_path, direct_reads, monkey
 
 def test_a_read_goes_on_through_the_page_cache_once_storage_is_found_slow(tmp_path, direct_reads, monkeypatch):
     data = values("bytes", 8 * SIZE + 13, dtype=np.uint8)
-    monkeypatch.setattr(reader.Speedometer, "fast", property(lambda _: len(direct_reads) < 1))
+    monkeypatch.setattr(reader.Speedometer, "_account", lambda self, started, size: setattr(self, "fast", not size))
     fd.load_into({"w": (out := np.empty_like(data))}, fd.plan(write(tmp_path, {"w": data})), threads=1, progress=False)
     assert np.array_equal(out, data) and direct_reads == [True]
 

@@ -27,7 +27,7 @@ from fd_loader.planning.share import Share
 from fd_loader.quantize.recipe import Recipe
 from fd_loader.storage.files import File
 from fd_loader.tensor.dtypes import BYTE
-from fd_loader.tensor.lazy import LazyTensor, View, file_views
+from fd_loader.tensor.lazy import LazyTensor, View, stored_views
 
 FORMAT_VERSION = 1
 
@@ -125,7 +125,7 @@ class Identity:
     @cached_property
     def files(self) -> dict[str, File]:
         """By path from the model's folder. A manifest's names are only ever looked up here."""
-        found = {file for file, _ in file_views(self.share.checkpoint.values())}
+        found = {file for file, _ in stored_views(self.share.checkpoint.values(), File)}
         return {self._name(file): file for file in found}
 
     def _name(self, file: File) -> str:
@@ -155,7 +155,7 @@ class Identity:
         for weight in self.share.selected:
             for part, tensor in weight.parts.items():
                 dtype = dtypes.get(tensor.dtype) or dtypes.setdefault(tensor.dtype, str(tensor.dtype))
-                places = [(names[file], view.offset, view.strides) for file, view in file_views([tensor])]
+                places = [(names[file], view.offset, view.strides) for file, view in stored_views([tensor], File)]
                 rows.append((weight.tensor_name(part), dtype, tensor.shape, places or hash_bytes(tensor.numpy())))
         return hash_value(sorted(rows, key=lambda row: row[0]))
 

@@ -19,7 +19,7 @@ from xxhash import xxh3_64_intdigest
 
 from fd_loader.errors import LoaderError, os_errors
 from fd_loader.storage.files import File, for_each_file
-from fd_loader.tensor.lazy import LazyTensor, View, file_views
+from fd_loader.tensor.lazy import LazyTensor, View, stored_views
 
 _WINDOW = 512  # bytes
 _WHOLE = 8 << 10  # a tensor up to this size, such as a norm or a KV scale, is read whole
@@ -76,7 +76,7 @@ def _ends_of_files(tensors: Mapping[str, LazyTensor]) -> list[str]:
     for name, tensor in tensors.items():
         file = tensor.source if type(tensor) is View else None
         if type(file) is not File:
-            file = next((file for file, _ in file_views([tensor])), None)
+            file = next((file for file, _ in stored_views([tensor], File)), None)
         if file not in last:
             first[file] = name
         last[file] = name
@@ -86,7 +86,7 @@ def _ends_of_files(tensors: Mapping[str, LazyTensor]) -> list[str]:
 def _in_files(tensor: LazyTensor) -> list[tuple[File, View]]:
     if type(tensor) is View and type(tensor.source) is File:  # by far the most common, and five times quicker
         return [(tensor.source, tensor)]
-    return list(file_views([tensor]))
+    return list(stored_views([tensor], File))
 
 
 def _windows(view: View, inner: int, name: str) -> list[_Span]:

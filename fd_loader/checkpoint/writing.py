@@ -17,13 +17,15 @@ from fd_loader.checkpoint.order import in_order
 from fd_loader.errors import LoaderError, listing, os_errors
 from fd_loader.formats import safetensors
 from fd_loader.formats.jsonfile import write_json
+from fd_loader.host.cores import usable_cores
 from fd_loader.host.memory import Array, MiB
 from fd_loader.host.progress import Advance, Progress, reporting
 from fd_loader.pipeline.executor import THREADS, Batch, Pipeline, positive
 from fd_loader.pipeline.filler import Filler
 from fd_loader.pipeline.overflow import naming_overflows
 from fd_loader.pipeline.pieces import slabs
-from fd_loader.storage.stages import clear_abandoned
+from fd_loader.storage.routes import IO
+from fd_loader.storage.staging import clear_abandoned
 from fd_loader.storage.writer import check_space, creating, publishing
 from fd_loader.tensor.lazy import LazyTensor
 
@@ -33,7 +35,7 @@ _IN_FLIGHT = 128 * MiB
 _COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 
 Named = Sequence[tuple[str, LazyTensor]]
-Witness = Callable[[str, int, Array], None]
+SlabObserver = Callable[[str, int, Array], None]
 """Called on a writing thread with a tensor's name, a byte offset within it, and the slab that starts there."""
 
 
@@ -43,6 +45,7 @@ def save(
     *,
     shard_size: int | None = None,
     threads: int | None = None,
+    io: IO = None,
     progress: Progress = None,
 ) -> None:
     """Stream tensors into `directory` as safetensors with an index. They appear complete and synced, or not at all.
@@ -51,23 +54,26 @@ def save(
     """
     named = in_order(tensors)
     total = sum(tensor.nbytes for _, tensor in named)
-    with staging(Path(directory), total, "Saving", progress) as (stage, filler, advance):
+    with staging(Path(directory), total, "Saving", progress, io) as (stage, filler, advance):
         write_shards(named, stage, filler, advance, shard_size=shard_size, threads=threads)
 
 
 @contextmanager
-def staging(folder: Path, size: int, label: str, progress: Progress = None) -> Iterator[tuple[Path, Filler, Advance]]:
+def staging(
+    folder: Path, size: int, label: str, progress: Progress = None, io: IO = None
+) -> Iterator[tuple[Path, Filler, Advance]]:
     """Where, and with what, to write `size` bytes of weights that appear in `folder` once the block succeeds.
 
     A destination that holds weights already, or has no room, is refused before any work.
     """
+    filler = Filler(io=io)
     with os_errors("write", folder):
         clear_abandoned(folder)
         names = os.listdir(folder) if folder.exists() else []
         if taken := [name for name in names if _is_weights(name) or weight_files([name])]:
             raise LoaderError(f"{folder} holds weights already ({listing(taken, 3)}); choose another folder")
         check_space(folder, size)
-    with publishing(folder, _is_weights) as stage, reporting(progress, label, size) as advance, Filler() as filler:
+    with publishing(folder, _is_weights) as stage, reporting(progress, label, size) as advance, filler:
         yield stage, filler, advance
 
 
@@ -97,7 +103,7 @@ def write_shards(
     *,
     shard_size: int | None = None,
     threads: int | None = None,
-    witness: Witness | None = None,
+    witness: SlabObserver | None = None,
     stamp: str | None = "np",
 ) -> None:
     shards = _shards(named, positive("shard_size", shard_size, SHARD_SIZE))
@@ -119,7 +125,7 @@ def write_file(
     advance: Advance,
     *,
     threads: int | None = None,
-    witness: Witness | None = None,
+    witness: SlabObserver | None = None,
     stamp: str | None = "np",
 ) -> None:
     """One safetensors file. Each thread fills a buffer with a run of the file and writes it out."""
@@ -129,7 +135,7 @@ def write_file(
     size = len(header) + sum(tensor.nbytes for _, tensor in named)
     buffers: dict[int, Array] = {}
     # A few writes in flight fill a disk. Further threads would only wait, each on a buffer of its own.
-    threads = min(THREADS, len(os.sched_getaffinity(0)) + 2) if threads is None else threads
+    threads = min(THREADS, usable_cores() + 2) if threads is None else threads
 
     def located() -> Iterator[tuple[tuple[str, int, int], LazyTensor]]:
         position = len(header)
@@ -152,9 +158,10 @@ def write_file(
         writer.write(batch.keys[0][2], buffers.pop(id(batch)))
         advance(batch.nbytes)
 
-    filler.expect(tensor for _, tensor in named)
+    parts = list(located())
+    filler.expect(slab for _, slab in parts)
     with naming_overflows(named), creating(path, header, size, filler.allocator) as writer:
-        Pipeline(located(), filler, allocate=allocate, finish=finish, threads=threads, memory_limit=_IN_FLIGHT).run()
+        Pipeline(parts, filler, allocate=allocate, finish=finish, threads=threads, memory_limit=_IN_FLIGHT).run()
 
 
 def _shards(named: Named, limit: int) -> list[list[tuple[str, LazyTensor]]]:

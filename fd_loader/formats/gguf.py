@@ -24,8 +24,7 @@ from fd_loader.formats.unfinished import check_finished
 from fd_loader.storage.files import File, opened
 from fd_loader.tensor.block_types import BLOCK_TYPES, block_type
 from fd_loader.tensor.dtypes import BFLOAT16, DType
-from fd_loader.tensor.lazy import View
-from fd_loader.tensor.sources import Shape
+from fd_loader.tensor.lazy import Shape, View
 
 SUFFIX = ".gguf"
 MOST_HEADER_BYTES = 64_000_000

@@ -10,7 +10,7 @@ import numpy as np
 from fd_loader.formats.pickles import MOST_TENSORS, Global, Machine
 from fd_loader.formats.shapes import checked_shape
 from fd_loader.tensor.dtypes import DType
-from fd_loader.tensor.sources import Shape
+from fd_loader.tensor.lazy import Shape
 
 _STORAGES = {
     "Bool": "bool",

@@ -23,8 +23,7 @@ from fd_loader.host.libc import PAGE
 from fd_loader.storage.files import File, opened
 from fd_loader.tensor.block_types import NARROW_FLOATS, block_type, check_rows
 from fd_loader.tensor.dtypes import BFLOAT16, FP8, DType
-from fd_loader.tensor.lazy import LazyTensor, View
-from fd_loader.tensor.sources import Shape
+from fd_loader.tensor.lazy import LazyTensor, Shape, View
 
 MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 _MOST_BYTES = 1 << 63  # of a file, and well within the integers that orjson writes

@@ -6,7 +6,7 @@ import math
 import reprlib
 
 from fd_loader.tensor.dtypes import DType
-from fd_loader.tensor.sources import Shape
+from fd_loader.tensor.lazy import Shape
 
 MOST_TENSORS = 1_000_000
 MOST_AXES = 16

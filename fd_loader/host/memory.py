@@ -48,10 +48,10 @@ def raw(array: Array) -> Array:
 def at_address(start: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """An array over host memory that someone else owns, and must keep alive."""
     size = math.prod(shape) * dtype.itemsize
-    return np.ndarray(shape, dtype, _Anything.from_address(start)) if size else np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, _AnySize.from_address(start)) if size else np.empty(shape, dtype)
 
 
-_Anything: Any = ctypes.c_char * (1 << 46)  # one type for every size: ctypes builds and keeps a class for each
+_AnySize: Any = ctypes.c_char * (1 << 46)  # one type for every size: ctypes builds and keeps a class for each
 
 
 class Allocator:
@@ -141,9 +141,9 @@ class Buffers:
 
     @contextlib.contextmanager
     def lend(self, size: int) -> Iterator[Array]:
-        """Up to the buffers' size. Unless they are few, the bytes start on a page boundary."""
-        if size < _SMALL:  # not worth touching a huge page for
-            yield np.empty(size, np.uint8)
+        """`size` bytes, which start on a page boundary if there are at least 64 KiB of them."""
+        if not _SMALL <= size <= self._size:
+            yield np.empty(size, np.uint8) if size < _SMALL else self._allocator.pages(size)
             return
         try:
             buffer = self._free.pop()

@@ -14,9 +14,9 @@ from fd_loader.loading import paddle_side
 from fd_loader.loading.filling import fill
 from fd_loader.loading.targets import Job, match
 from fd_loader.pipeline.executor import Pipeline
-from fd_loader.pipeline.filler import Filler
+from fd_loader.pipeline.filler import Filler, Observer
 from fd_loader.pipeline.overflow import naming_overflows
-from fd_loader.storage.reader import Observer
+from fd_loader.storage.routes import IO
 from fd_loader.tensor.block_types import as_bytes, block_type
 from fd_loader.tensor.lazy import LazyTensor
 
@@ -29,17 +29,19 @@ def stream(
     framework: str = "paddle",
     threads: int | None = None,
     memory_limit: int | None = None,
+    io: IO = None,
     progress: Progress = None,
     observer: Observer | None = None,
 ) -> Generator[tuple[str, Any], None, None]:
     """`(name, tensor)` pairs in natural order, read ahead by up to `threads` threads within `memory_limit` bytes.
 
     Each tensor is the caller's to keep and to write to. One that is larger than the limit is read on its own.
-    Closing or dropping the iterator ends its threads and closes its files.
+    Closing or dropping the iterator ends its threads and closes its files. `io` is "auto", "direct" (past the page
+    cache) or "buffered" (through it). The default is the variable FD_LOADER_IO, and then "auto".
     """
     named = deliverable(in_order(tensors), framework)
     wrap = _wrapper(framework)
-    filler = Filler(observer)
+    filler = Filler(observer, io=io)
     filler.expect(tensor for _, tensor in named)
     pipeline = Pipeline(named, filler, threads=threads, memory_limit=memory_limit)
 
@@ -65,6 +67,7 @@ def load(
     framework: str = "paddle",
     device: Any = None,
     threads: int | None = None,
+    io: IO = None,
     progress: Progress = None,
     upload: str | None = None,
 ) -> dict[str, Any]:
@@ -74,7 +77,7 @@ def load(
     default is the variable FD_LOADER_UPLOAD, and then "paddle".
     """
     named = deliverable(in_order(tensors), framework)
-    with Filler() as filler:
+    with Filler(io=io) as filler:
         return deliver(named, filler, framework, place_of(framework, device), threads, progress, upload)
 
 
@@ -83,6 +86,7 @@ def load_into(
     tensors: Mapping[str, Any],
     *,
     threads: int | None = None,
+    io: IO = None,
     progress: Progress = None,
     upload: str | None = None,
 ) -> None:
@@ -93,7 +97,7 @@ def load_into(
     for `load`.
     """
     matched = match(target, in_order(tensors))
-    with Filler() as filler:
+    with Filler(io=io) as filler:
         fill_jobs(matched, filler, threads, progress, upload)
 
 

@@ -20,12 +20,10 @@ from fd_loader.loading.gpu.ring import upload as upload_through_ring
 from fd_loader.loading.targets import Job
 from fd_loader.pipeline.executor import Pipeline
 from fd_loader.pipeline.filler import Filler
-from fd_loader.pipeline.pieces import PIECE
 from fd_loader.tensor.lazy import LazyTensor
 
 UPLOAD_VARIABLE = "FD_LOADER_UPLOAD"
 _SLAB = 32 * MiB
-_SMALLEST_TASK = MiB
 
 
 def fill(
@@ -63,7 +61,6 @@ def fill(
             finish=lambda batch: advance(batch.nbytes),
             threads=threads,
             memory_limit=1 << 62,  # the destinations exist already
-            task_size=min(PIECE, max(_SMALLEST_TASK, total // 6)),  # a small job is shared out too
         ).run()
         for device, transfers in on_cuda.items():
             stream = paddle_side().cuda_stream(device)

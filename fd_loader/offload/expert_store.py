@@ -29,8 +29,9 @@ from fd_loader.placement import Placement
 from fd_loader.planning.by_expert import Key, by_expert
 from fd_loader.planning.share import share_of
 from fd_loader.storage.changes import ChangeGuard
+from fd_loader.storage.file_reader import FileReader
 from fd_loader.storage.files import File
-from fd_loader.tensor.lazy import file_views
+from fd_loader.tensor.lazy import stored_views
 
 
 class ExpertStore:
@@ -229,7 +230,7 @@ class _Fetcher:
     def _start(self) -> None:
         self._pool = ThreadPoolExecutor(self._threads, "fd_loader")
         self._filler = Filler(allocator=Allocator(self._spare), pool=self._pool)
-        self._filler.reader.guard = self._guard
+        self._filler.readers[File] = FileReader(self._filler.allocator, self._filler.routes, self._guard)
 
     def _files(self, key: Key) -> set[File]:
-        return {file for file, _ in file_views(tensor for _, tensor in self._named[key])}
+        return {file for file, _ in stored_views((tensor for _, tensor in self._named[key]), File)}

@@ -8,15 +8,16 @@ from fd_loader.host.memory import Allocator, Array, MiB, raw
 from fd_loader.pipeline.executor import Pipeline
 from fd_loader.pipeline.filler import Filler
 from fd_loader.pipeline.overflow import naming_overflows
+from fd_loader.storage.file_reader import read_once
 from fd_loader.storage.files import File
-from fd_loader.storage.reader import read_once
+from fd_loader.storage.routes import Routes
 from fd_loader.tensor.lazy import LazyTensor, View
 
-_ALONE = MiB  # one thread fills a smaller tensor sooner than two
+_THREADED_FROM = MiB  # one thread fills a smaller tensor sooner than two
 
 
 def read(tensors: Sequence[LazyTensor]) -> list[Array]:
-    if len(tensors) == 1 and tensors[0].nbytes < _ALONE:
+    if len(tensors) == 1 and tensors[0].nbytes < _THREADED_FROM:
         return [_read_small(tensors[0])]
     with naming_overflows(()), Filler() as filler:
         arrays = [filler.empty_like(tensor) for tensor in tensors]
@@ -25,9 +26,13 @@ def read(tensors: Sequence[LazyTensor]) -> list[Array]:
 
 
 def _read_small(tensor: LazyTensor) -> Array:
-    if isinstance(tensor, View) and isinstance(tensor.source, File) and tensor.is_verbatim and tensor.nbytes:
+    plain = tensor.nbytes and Routes().io != "direct"
+    if plain and isinstance(tensor, View) and isinstance(tensor.source, File) and tensor.is_verbatim:
         out = Allocator().empty(tensor.shape, tensor.dtype)
         read_once(tensor.source, tensor.offset, raw(out))
         return out
     with naming_overflows(()), Filler() as filler:
         return filler.fetch(tensor)
+
+
+LazyTensor._read = lambda tensor: read([tensor])[0]

@@ -16,10 +16,9 @@ from typing import Generic, TypeVar
 from fd_loader.errors import LoaderError
 from fd_loader.host.memory import Array, MiB
 from fd_loader.pipeline.filler import Filler
-from fd_loader.pipeline.pieces import PIECE, Piece, pieces
+from fd_loader.pipeline.pieces import PIECE, Request, requests
 from fd_loader.pipeline.workers import Workers
-from fd_loader.tensor.lazy import LazyTensor
-from fd_loader.tensor.sources import Output
+from fd_loader.tensor.lazy import LazyTensor, Output
 
 THREADS = 16
 """Enough requests in flight to fill an NVMe disk, and enough copies to fill a memory bus."""
@@ -48,7 +47,7 @@ class Batch(Generic[K]):
 @dataclass(slots=True)
 class _Task(Generic[K]):
     batch: Batch[K]
-    pieces: list[Piece]
+    requests: list[Request]
     size: int = 0
     scratch: int = 0
 
@@ -84,15 +83,13 @@ class Pipeline(Generic[K]):
         finish: Callable[[Batch[K]], object] | None = None,
         threads: int | None = None,
         memory_limit: int | None = None,
-        task_size: int = PIECE,
     ) -> None:
-        self._task_size = task_size
         self._workers = Workers(positive("threads", threads, THREADS), filler.pool)
         self._limit = positive("memory_limit", memory_limit, MEMORY_LIMIT)
         self._filler = filler
         self._allocate = allocate or (lambda batch: [filler.empty_like(tensor) for tensor in batch.tensors])
         self._finish = finish
-        self._batches = batched(items, min(task_size, self._limit // 4))
+        self._batches = batched(items, min(PIECE, self._limit // 4))
         self._upcoming = next(self._batches, None)
 
         self._lock = threading.RLock()  # the collector may close a dropped iterator on a worker that holds it
@@ -150,7 +147,7 @@ class Pipeline(Generic[K]):
     def _work(self) -> None:
         try:
             while task := self._claim():
-                self._filler.fill_pieces(task.pieces)
+                self._filler.serve(task.requests)
                 self._complete(task)
                 del task  # it must not keep its arrays alive while this thread waits
         except BaseException as error:
@@ -183,23 +180,21 @@ class Pipeline(Generic[K]):
             return None
 
     def _far_ahead(self) -> bool:
-        """Reading ahead hides waits for storage. Cached bytes have none, and would only leave the CPU's cache."""
-        return not self._filler.reader.cold and self._ahead >= PIECE * self._workers.size
+        """Cached bytes are read only a little ahead, so that the consumer still finds them in the CPU's cache."""
+        return not self._filler.waits and self._ahead >= PIECE * self._workers.size
 
     def _admit(self, batch: Batch[K]) -> None:
         self._held += batch.nbytes
         batch.arrays = self._allocate(batch)
         tasks = [task := _Task(batch, [])]
-        for tensor, out in zip(batch.tensors, batch.arrays, strict=True):
-            for piece in pieces(tensor, out, self._task_size):
-                view = piece[0]
-                scratch = view.source.computation.scratch if isinstance(view.source, Output) else 0
-                size = view.extent + scratch
-                if task.size and task.size + size > self._task_size:
-                    tasks.append(task := _Task(batch, []))
-                task.pieces.append(piece)
-                task.size += size
-                task.scratch += scratch
+        for request in requests(zip(batch.tensors, batch.arrays, strict=True)):
+            scratch = request.source.computation.scratch if isinstance(request.source, Output) else 0
+            size = request.stop - request.start + scratch
+            if task.size and task.size + size > PIECE:
+                tasks.append(task := _Task(batch, []))
+            task.requests.append(request)
+            task.size += size
+            task.scratch += scratch
         batch.tasks_left = len(tasks)
         self._tasks += tasks
         if self._queue is not None:
@@ -208,7 +203,7 @@ class Pipeline(Generic[K]):
 
     def _complete(self, task: _Task[K]) -> None:
         batch = task.batch
-        task.pieces.clear()
+        task.requests.clear()
         with self._lock:
             self._scratch -= task.scratch
             batch.tasks_left -= 1
@@ -235,9 +230,8 @@ class Pipeline(Generic[K]):
         if self._idle:
             self._room.notify()
         else:
-            self._workers.grow(
-                self._work, cold=self._filler.reader.cold, coarse=task.size >= _COARSE * len(task.pieces)
-            )
+            count = sum(len(request.pieces) for request in task.requests)
+            self._workers.grow(self._work, waits=self._filler.waits, coarse=task.size >= _COARSE * count)
 
     def _stop(self) -> None:
         if sys.is_finalizing() or os.getpid() != self._process:  # the threads are gone, perhaps with the lock

@@ -4,40 +4,47 @@ from __future__ import annotations
 
 import math
 import threading
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Executor
-from operator import itemgetter
-from types import TracebackType
+from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 
 from fd_loader.host.memory import Allocator, Array, Buffers, MiB, raw
 from fd_loader.kernels.cast_checks import CastOverflowError
 from fd_loader.kernels.copying import copy
-from fd_loader.pipeline.footprint import Footprint
-from fd_loader.pipeline.pieces import PIECE, Piece, pieces
-from fd_loader.storage.files import File
-from fd_loader.storage.reader import Observer, Reader
-from fd_loader.tensor.lazy import LazyTensor, View, file_views
-from fd_loader.tensor.sources import Computation, Output
+from fd_loader.pipeline.pieces import PIECE, Request, requests
+from fd_loader.pipeline.shared_reads import SharedReads
+from fd_loader.storage.blob import Blob, Reader
+from fd_loader.storage.routes import IO, Routes
+from fd_loader.tensor.lazy import Computation, LazyTensor, Output, View, with_inputs
 
-_SMALL = 512 << 10  # views below this share a request with their neighbours in the file
-_BRIEF = 128 << 10  # a shorter copy keeps the GIL: winning it back from sixteen threads would take longer
-_NEAR = 256  # bytes between neighbours; a pickle puts about this much between its arrays
-_KEPT = 96 * MiB
-_LONG = 8192 * MiB  # ending a watch takes the kernel some 15 ms, which a shorter load would notice
+Observer = Callable[[Any, int, Array], None]
+"""Called on the reading thread with the blob, the offset and the bytes of each finished read."""
+
+_KEEP_GIL_BELOW = 128 << 10  # a shorter copy takes less time than winning the GIL back from sixteen threads
+_MOST_KEPT = 96 * MiB  # of computed results that are still to be asked for
+_WATCHED_FROM = 8192 * MiB  # ending a watch takes the kernel some 15 ms, which a shorter load would notice
 
 
 class Filler:
-    """What the threads of one load share: open files, memory, and computed results that are still to be asked for."""
+    """What the threads of one load share: readers, memory, and computed results that are still to be asked for."""
 
     def __init__(
-        self, observer: Observer | None = None, *, allocator: Allocator | None = None, pool: Executor | None = None
+        self,
+        observer: Observer | None = None,
+        *,
+        io: IO = None,
+        allocator: Allocator | None = None,
+        pool: Executor | None = None,
     ) -> None:
+        self.routes = Routes(io)
         self.allocator = allocator or Allocator()
-        self.reader = Reader(self.allocator, observer)
+        self.readers: dict[type[Blob], Reader] = {}
         self.pool = pool
+        self._observer = observer
+        self._shared = SharedReads((), self.allocator)
         self._staging = Buffers(self.allocator, PIECE)
         self._lock = threading.Lock()
         self._running: dict[Computation, threading.Lock] = {}
@@ -47,28 +54,34 @@ class Filler:
     def __enter__(self) -> Filler:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: object, trace: TracebackType | None) -> None:
-        try:
-            if kind is None:
-                self.reader.guard.check_all()
-        finally:
-            self.close()
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        self.close(succeeded=kind is None)
 
-    def close(self) -> None:
-        self.reader.guard.close()
-        self.reader.close()
+    def close(self, succeeded: bool = False) -> None:
         self.allocator.close()
         self._staging.clear()
         self._kept.clear()
+        self.expect(())
+        with ExitStack() as closing:
+            for reader in self.readers.values():
+                closing.callback(reader.close, succeeded)
+
+    @property
+    def waits(self) -> bool:
+        """Whether reads are waiting for storage at present."""
+        return any(reader.waits for reader in list(self.readers.values()))
 
     def watch(self, tensors: Collection[LazyTensor], beyond: int | None = None) -> None:
-        """Have these tensors' files watched, if they come to enough bytes for a long load."""
-        if sum(tensor.nbytes for tensor in tensors) > (beyond or _LONG):
-            self.reader.guard.watch(file for file, _ in file_views(tensors))
+        """Have these tensors' blobs watched, if they come to enough bytes for a long load."""
+        if sum(tensor.nbytes for tensor in tensors) > (beyond or _WATCHED_FROM):
+            for blob in {
+                view.source for views in with_inputs(tensors) for view in views if isinstance(view.source, Blob)
+            }:
+                self._reader(blob).watch(blob)
 
     def expect(self, tensors: Iterable[LazyTensor]) -> None:
-        """Say what is about to be filled, which lets a read fetch its neighbours' bytes with its own."""
-        self.reader.wanted = Footprint(tensors).covers
+        """Say what is about to be filled, so that bytes which several of these tensors need are read once."""
+        self._shared = SharedReads(tensors, self.allocator)
 
     def empty_like(self, tensor: LazyTensor) -> Array:
         return self.allocator.empty(tensor.shape, tensor.dtype)
@@ -80,56 +93,53 @@ class Filler:
         return out
 
     def fill(self, tensor: LazyTensor, out: Array) -> None:
-        self.fill_pieces(pieces(tensor, out))
+        self.serve(requests([(tensor, out)]))
 
-    def fill_pieces(self, work: Iterable[Piece]) -> None:
-        spans: defaultdict[File, list[tuple[int, int, Piece]]] = defaultdict(list)
-        for piece in work:
-            view, out = piece
-            source = view.source
-            if not isinstance(source, File):
-                if isinstance(source, Output):
-                    self._compute(source, view, out)
-                else:
-                    _place(view, view.over(source), out)
+    def serve(self, work: Iterable[Request]) -> None:
+        blobs = set()
+        for request in work:
+            if isinstance(source := request.source, Blob):
+                for rest in self._fill_shared(source, request):
+                    self._read_pieces(source, rest)
+                blobs.add(source)
+            elif isinstance(source, Output):
+                self._compute(source, *request.pieces[0])
             else:
-                spans[source].append((view.offset, view.offset + view.extent, piece))
-        for file, group in spans.items():
-            self._read_spans(file, group)
-            self.reader.confirm(file)
+                _distribute(request, source)
+        for blob in blobs:
+            self._reader(blob).confirm(blob)
 
-    def _read_spans(self, file: File, spans: list[tuple[int, int, Piece]]) -> None:
-        spans.sort(key=itemgetter(0))
-        start = stop = 0
-        neighbours: list[Piece] = []
-        for offset, end, piece in spans:
-            if end - offset >= _SMALL:
-                self._read(file, offset, end, [piece])
-            elif neighbours and offset <= stop + _NEAR and end <= start + PIECE:
-                neighbours.append(piece)
-                stop = end if end > stop else stop
+    def _fill_shared(self, blob: Blob, request: Request) -> Iterable[Request]:
+        """Fill the pieces whose bytes other tensors need too, and give the requests for the rest."""
+        if blob not in (shared := self._shared).spans:
+            return [request]
+        rest = []
+        for view, out in request.pieces:
+            if (stored := shared.get(blob, view, self._read)) is None:
+                rest.append((view, out))
             else:
-                if neighbours:
-                    self._read(file, start, stop, neighbours)
-                start, stop, neighbours = offset, end, [piece]
-        if neighbours:
-            self._read(file, start, stop, neighbours)
+                _place(view, stored, out)
+        return requests(rest)
 
-    def _read(self, file: File, start: int, stop: int, work: list[Piece]) -> None:
-        """One request, straight into the destinations if they can take it as it lies."""
-        if plain := _end_to_end(start, work):
-            if len(work) == 1:
-                self.reader.read(file, start, raw(work[0][1]))
-                return
-            if self.reader.scatter(file, start, stop, [out for _, out in work]):
-                return
-        with self._staging.lend(stop - start) as staging:
-            self.reader.read(file, start, staging)
-            for view, out in work:
-                if plain and out.nbytes < _BRIEF:
-                    raw(out).data[:] = staging.data[view.offset - start :][: out.nbytes]
-                else:
-                    _place(view, view.over(staging, start), out)
+    def _read_pieces(self, blob: Blob, request: Request) -> None:
+        """One request, straight into the destinations if they can take the bytes as they lie."""
+        start, stop, outs = request.start, request.stop, [out for _, out in request.pieces]
+        plain = _end_to_end(request)
+        if plain and len(outs) == 1:
+            self._read(blob, start, raw(outs[0]))
+        elif self._observer or not (plain and self._reader(blob).scatter(blob, start, stop, outs)):
+            with self._staging.lend(stop - start) as staging:
+                self._read(blob, start, staging)
+                _distribute(request, staging, plain)
+
+    def _read(self, blob: Blob, offset: int, out: Array) -> None:
+        self._reader(blob).read_into(blob, offset, out)
+        if self._observer:
+            self._observer(blob, offset, out)
+
+    def _reader(self, blob: Blob) -> Reader:
+        kind = type(blob)
+        return self.readers.get(kind) or self.readers.setdefault(kind, blob.new_reader(self.allocator, self.routes))
 
     def _compute(self, source: Output, view: View, out: Array) -> None:
         """Run a computation unless its result is kept from a run for another of its outputs, or another window."""
@@ -156,7 +166,7 @@ class Filler:
 
     def _run(self, computation: Computation, piece: View, outputs: list[Array]) -> None:
         try:
-            with np.errstate(over="call", call=_refuse_overflow):  # in what the computation has NumPy work out
+            with np.errstate(over="call", call=_refuse_overflow):  # catches overflows in NumPy arithmetic
                 computation.function(self, *outputs)
         except CastOverflowError as error:
             error.piece = piece
@@ -171,10 +181,19 @@ class Filler:
     def _keep(self, key: tuple[Computation, int], result: Array) -> None:
         self._take(key)
         with self._lock:
-            while self._kept and self._kept_bytes + result.nbytes > _KEPT:
+            while self._kept and self._kept_bytes + result.nbytes > _MOST_KEPT:
                 self._kept_bytes -= self._kept.pop(next(iter(self._kept))).nbytes
             self._kept[key] = result
             self._kept_bytes += result.nbytes
+
+
+def _distribute(request: Request, data: Array, plain: bool = False) -> None:
+    """Fill a request's pieces from its bytes. If they are `plain`, none needs converting or rearranging."""
+    for view, out in request.pieces:
+        if plain and out.nbytes < _KEEP_GIL_BELOW:
+            raw(out).data[:] = data.data[view.offset - request.start :][: out.nbytes]
+        else:
+            _place(view, view.over(data, request.start), out)
 
 
 def _place(piece: View, stored: Array, out: Array) -> None:
@@ -189,8 +208,9 @@ def _refuse_overflow(kind: str, flags: int) -> None:
     raise CastOverflowError("a value that is computed from it overflows its type; use a type with a wider range")
 
 
-def _end_to_end(offset: int, work: list[Piece]) -> bool:
-    for view, out in work:
+def _end_to_end(request: Request) -> bool:
+    offset = request.start
+    for view, out in request.pieces:
         if view.offset != offset or not (view.is_verbatim and out.flags.c_contiguous):
             return False
         offset += out.nbytes

@@ -2,59 +2,57 @@
 
 from __future__ import annotations
 
-import threading
-from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from operator import itemgetter
+from typing import NamedTuple
 
-from fd_loader.pipeline.pieces import GAP, storage_order
-from fd_loader.storage.files import File
-from fd_loader.tensor.lazy import LazyTensor, View, file_views
+from fd_loader.pipeline.pieces import storage_order
+from fd_loader.storage.blob import Blob
+from fd_loader.tensor.lazy import LazyTensor, View, with_inputs
 
 
-class Footprint:
-    """The runs of files that some tensors are read from. Few loads ask, so they are found on the first question."""
+class Span(NamedTuple):
+    """A range of a blob, and the views that overlap or interleave in it, each with a number for its tensor."""
 
-    def __init__(self, tensors: Iterable[LazyTensor]) -> None:
-        self._tensors = list(tensors)  # a generator would keep alive all that it draws from
-        self._lock = threading.Lock()
-        self._edges: dict[File, list[int]] | None = None
+    blob: Blob
+    start: int
+    stop: int
+    views: list[tuple[int, View]]
 
-    def covers(self, file: File, start: int, stop: int) -> bool:
-        with self._lock:
-            if self._edges is None:
-                self._edges = _edges(self._tensors)
-        edges = self._edges.get(file, [])
-        following = bisect_right(edges, start)
-        return following % 2 == 1 and stop <= edges[following]
+    def bytes_read(self) -> int:
+        separately = [_requested(view, self.blob.gap_size) for _, view in self.views]
+        return min(self.stop - self.start, sum(separately))
+
+
+def spans(tensors: Iterable[LazyTensor], least_views: int = 1) -> Iterator[Span]:
+    found: defaultdict[Blob, list[tuple[int, int, View]]] = defaultdict(list)
+    for number, views in enumerate(with_inputs(tensors)):
+        for view in views:
+            if isinstance(view.source, Blob) and 0 not in view.shape:
+                found[view.source].append((view.offset, number, view))
+    for blob, placed in found.items():
+        placed.sort(key=itemgetter(0))
+        first = stop = 0
+        for following, (offset, _, view) in enumerate(placed, 1):
+            stop = max(stop, offset + view.extent)
+            if following == len(placed) or placed[following][0] >= stop:
+                if following - first >= least_views:
+                    yield Span(blob, placed[first][0], stop, [each[1:] for each in placed[first:following]])
+                first = following
 
 
 def bytes_read(tensors: Iterable[LazyTensor]) -> int:
-    """Their bytes, and the short gaps between the rows of a cut."""
-    return sum(_requested(view) for _, view in file_views(tensors))
+    """Their bytes, and the short gaps between the rows of a cut. What several of them need counts once."""
+    return sum(span.bytes_read() for span in spans(tensors))
 
 
-def _requested(view: View) -> int:
-    if view.is_verbatim or 0 in view.shape:
-        return view.nbytes
+def _requested(view: View, gap_size: int) -> int:
     run, runs = view.stored.itemsize, 1
     for axis in reversed(storage_order(view)):
         size, stride = view.shape[axis], view.strides[axis]
-        if runs == 1 and stride - run < GAP:
+        if runs == 1 and stride - run < gap_size:
             run += (size - 1) * stride
         else:
             runs *= size
     return run * runs
-
-
-def _edges(tensors: Iterable[LazyTensor]) -> dict[File, list[int]]:
-    """The starts and stops of each file's runs, in turn. A view that skips part of its extent counts for nothing."""
-    edges: defaultdict[File, list[int]] = defaultdict(list)
-    for file, view in sorted(file_views(tensors), key=lambda found: found[1].offset):
-        if _requested(view) >= view.extent:
-            own, stop = edges[file], view.offset + view.extent
-            if own and view.offset <= own[-1]:
-                own[-1] = max(own[-1], stop)
-            else:
-                own += view.offset, stop
-    return edges

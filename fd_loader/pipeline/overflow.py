@@ -35,8 +35,8 @@ def _delivered(piece: View, named: Iterable[tuple[str, LazyTensor]]) -> Iterator
 
 def _stored(piece: View) -> Iterator[tuple[str, View]]:
     """A lone tensor is read without a name, but its file has one for it."""
-    if isinstance(file := piece.source, File) and file.reader:
-        yield from ((name, view) for name, view in file.reader(file.path).items() if isinstance(view, View))
+    if isinstance(file := piece.source, File) and file.list_tensors:
+        yield from ((name, view) for name, view in file.list_tensors(file.path).items() if isinstance(view, View))
 
 
 def _is_part(piece: View, view: View) -> bool:

@@ -2,80 +2,111 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import cast
 
 from fd_loader.host.memory import Array, MiB, raw
-from fd_loader.storage.files import File
-from fd_loader.storage.reader import even_step
+from fd_loader.storage.blob import Blob
+from fd_loader.storage.file_reader import even_step
 from fd_loader.tensor.dtypes import BYTE
-from fd_loader.tensor.lazy import Concat, LazyTensor, View
-from fd_loader.tensor.sources import Output
+from fd_loader.tensor.lazy import Concat, LazyTensor, Output, Source, View
 
 PIECE = 4 * MiB
-"""Large enough for storage to reach its speed and for Python's share to vanish; small enough for the CPU's cache."""
+"""A thread's unit of work: large enough for Python's overhead to vanish, and small enough for the CPU's cache."""
 
 PANEL = 64 * MiB
 """The most that is held at once to avoid reading a transposed matrix again for each of its slabs."""
 
-GAP = 256 << 10
-"""Reading through a smaller gap is cheaper than another request."""
+_JOINED_BELOW = 512 << 10  # a smaller view shares a request with its neighbours in storage
 
 Piece = tuple[View, Array]
+"""A view, and the window of an array that it fills."""
 
 
-def pieces(tensor: LazyTensor, out: Array, run_size: int = PIECE) -> Iterable[Piece]:
-    """Views that together fill `out`, each with its window. A view of a file is one request, of at most `PIECE`.
+@dataclass(slots=True)
+class Request:
+    """A range of a source that is fetched at once, and the pieces that are filled from it."""
 
-    Bytes that are read as they lie are cut into equal runs of at most `run_size`.
-    """
-    run_size = run_size if run_size < PIECE else PIECE
-    if type(tensor) is View and 0 < out.nbytes <= run_size and tensor.is_verbatim:  # a checkpoint may have a million
-        return [(tensor, out)]
-    return _pieces(tensor, out, run_size)
+    source: Source
+    start: int
+    stop: int
+    pieces: list[Piece]
 
 
-def _pieces(tensor: LazyTensor, out: Array, run_size: int) -> Iterator[Piece]:
+def requests(work: Iterable[tuple[LazyTensor, Array]]) -> Iterator[Request]:
+    """What fills these arrays. Pieces that interleave in storage, as a fused matrix's parts do, share a request."""
+    stored: defaultdict[Blob, list[Piece]] = defaultdict(list)
+    for tensor, out in work:
+        for piece in _pieces(tensor, out):
+            if isinstance(source := piece[0].source, Blob):
+                stored[source].append(piece)
+            else:
+                yield Request(source, 0, piece[0].extent, [piece])
+    for blob, pieces in stored.items():
+        last, limit, small = Request(blob, -1, -1, []), 0, False
+        for piece in sorted(pieces, key=lambda piece: piece[0].offset):
+            start, stop = piece[0].offset, piece[0].offset + piece[0].extent
+            if stop <= limit and (start < last.stop or (small and start == last.stop > stop - _JOINED_BELOW)):
+                last.pieces.append(piece)
+                last.stop = max(last.stop, stop)
+            else:
+                if last.pieces:
+                    yield last
+                last, limit = Request(blob, start, stop, [piece]), start + blob.request_size
+                small = stop - start < _JOINED_BELOW
+        yield last
+
+
+def _pieces(tensor: LazyTensor, out: Array) -> Iterator[Piece]:
+    """Views that together fill `out`, each short enough for one request."""
     for view, window in tensor.placed(out):
         if not window.size:
             continue
-        if isinstance(view.source, Output):
+        source = view.source
+        most, gap_size = (source.request_size, source.gap_size) if isinstance(source, Blob) else (PIECE, PIECE)
+        plain = view.is_verbatim and window.flags.c_contiguous
+        if (plain and window.nbytes <= most) or isinstance(source, Output):
             yield view, window
-        elif not (view.is_verbatim and window.flags.c_contiguous):
-            order = storage_order(view)
-            yield from _strided(cast(View, view.permute(*order)), window.transpose(order))
-        elif window.nbytes <= run_size:
-            yield view, window
-        else:
+        elif plain:
             data = raw(window)
-            step = even_step(len(data), run_size)
+            step = even_step(len(data), most)
             for start in range(0, len(data), step):
                 run = data[start : start + step]
-                yield View(view.source, view.offset + start, run.shape, BYTE), run
+                yield View(source, view.offset + start, run.shape, BYTE), run
+        else:
+            order = storage_order(view)
+            yield from _strided(cast(View, view.permute(*order)), window.transpose(order), most, gap_size)
 
 
 def storage_order(view: View) -> list[int]:
+    """The axes, from the one with the longest stride to the one with the shortest."""
     return sorted(range(view.ndim), key=view.strides.__getitem__, reverse=True)
 
 
-def _strided(view: View, out: Array) -> Iterator[Piece]:
-    """Cut along the axis that is slowest in the source, so that each piece lies in one short run of it."""
+def _strided(view: View, out: Array, most: int, gap_size: int) -> Iterator[Piece]:
+    """Cut along the axis with the longest stride, so that each piece lies in one short run of the source.
+
+    The cuts depend on that stride and not on a row's length, so all the parts of a fused matrix are cut alike.
+    """
     axis = next((axis for axis, size in enumerate(view.shape) if size > 1), None)
     if axis is None or not (stride := view.strides[axis]):
         yield view, out
         return
     size, extent = view.shape[axis], view.extent
-    gap = stride - (extent - (size - 1) * stride)
-    if extent <= PIECE and gap < GAP and (stride <= GAP or extent - view.nbytes < GAP * size):
+    gap = stride - (extent - (size - 1) * stride)  # between two rows; negative where they overlap
+    fits = extent + max(gap, 0) <= most
+    if fits and gap < gap_size and (stride <= gap_size or extent - view.stored_bytes < gap_size * size):
         yield view, out
         return
-    # The run of `step` indices is `step` strides less the last one's gap, which is negative where they overlap.
-    step = 1 if gap >= GAP or extent <= PIECE else max(1, (PIECE + min(gap, 0)) // stride)
+    step = 1 if gap >= gap_size or fits else max(1, (most + min(gap, 0)) // stride)
     step -= step % 32 if step > 32 else 0  # whole tiles for the transposing kernel
     before = (slice(None),) * axis
     for start in range(0, size, step):
         stop = min(start + step, size)
-        yield from _strided(cast(View, view.narrow(axis, start, stop)), out[(*before, slice(start, stop))])
+        window = out[(*before, slice(start, stop))]
+        yield from _strided(cast(View, view.narrow(axis, start, stop)), window, most, gap_size)
 
 
 def slabs(tensor: LazyTensor, size: int = PIECE) -> Iterator[LazyTensor]:
@@ -101,6 +132,6 @@ def slab_length(tensor: LazyTensor, axis: int, size: int = PIECE) -> int:
 
 def _cuts_cheaply(view: View, axis: int) -> bool:
     """Whether the parts of a cut along `axis` read and compute no more than the whole does."""
-    if not isinstance(view.source, File):
+    if not isinstance(view.source, Blob):
         return not isinstance(view.source, Output)
     return all(view.strides[axis] >= s for s, size in zip(view.strides, view.shape, strict=True) if size > 1)

@@ -15,8 +15,7 @@ from fd_loader.families.modules import InexactCutError, Kind, Module, Side
 from fd_loader.families.purposes import ROUTING_BIAS
 from fd_loader.tensor.block_types import block_type
 from fd_loader.tensor.dtypes import BYTE, FLOATS, FP8
-from fd_loader.tensor.lazy import LazyTensor
-from fd_loader.tensor.sources import Shape
+from fd_loader.tensor.lazy import LazyTensor, Shape
 
 MATRICES: dict[str, bool | None] = {"weight": None, "quant_weight": True, "qweight": True, "blocks": False}
 """The parts that hold a weight's values, and whether their format puts the inputs first. None: it may or may not."""

@@ -15,8 +15,7 @@ from fd_loader.families.purposes import is_activation_scale, is_positional
 from fd_loader.host.memory import Array
 from fd_loader.pipeline.filler import Filler
 from fd_loader.planning.packing import Axes
-from fd_loader.tensor.lazy import LazyTensor, broadcast, compute, concat, stack, take
-from fd_loader.tensor.sources import Shape
+from fd_loader.tensor.lazy import LazyTensor, Shape, broadcast, compute, concat, stack, take
 
 Cut = dict[str, tuple[int, list[range]]]
 """For each part that a cut touches: the stored axis, and the indices to keep."""

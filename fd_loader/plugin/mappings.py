@@ -11,8 +11,7 @@ import numpy as np
 
 from fd_loader.errors import LoaderError
 from fd_loader.planning.expert_slots import runs
-from fd_loader.tensor.lazy import LazyTensor, take
-from fd_loader.tensor.sources import Shape
+from fd_loader.tensor.lazy import LazyTensor, Shape, take
 
 Action = Callable[[Any], Any]
 

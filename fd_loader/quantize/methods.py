@@ -12,8 +12,7 @@ from fd_loader.kernels.copying import compiled
 from fd_loader.pipeline.filler import Filler
 from fd_loader.pipeline.pieces import slab_length
 from fd_loader.tensor.dtypes import FLOAT32, FP8, INT8, INT32, DType
-from fd_loader.tensor.lazy import LazyTensor, compute, concat
-from fd_loader.tensor.sources import Shape
+from fd_loader.tensor.lazy import LazyTensor, Shape, compute, concat
 
 _BLOCK = 128  # every method's rows interleave, or share a scale, within this many
 _Outputs = list[tuple[Shape, DType]]

@@ -10,42 +10,70 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from operator import attrgetter
+from pathlib import Path
 
 from fd_loader.errors import LoaderError, os_errors
 from fd_loader.host.forks import after_fork
-from fd_loader.storage.files import File, opened
 from fd_loader.storage.inotify import Inotify
 
-_version = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
+_version: Callable[[os.stat_result], tuple[int, ...]] = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 _content = attrgetter("st_size", "st_mtime_ns")
 _attributes = attrgetter("st_mode", "st_uid", "st_gid", "st_nlink")
-_EVENT_DELAY = 0.02  # seconds; the kernel reports a change just after it shows
+_EVENT_DELAY = 0.02  # seconds by which an inotify event may follow the new status
+_TAIL = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A file as it was when its header was read."""
+
+    path: Path
+    stat: os.stat_result
+    tail: bytes = field(repr=False)
+    """Its last bytes."""
+    checksummed: bool = False
+    """Whoever reads it verifies the bytes, so a change to its status does not matter."""
+    faults: list[str] = field(default_factory=list, repr=False)
+    """Why it must not be read, although its header is sound."""
+
+    @property
+    def size(self) -> int:
+        return self.stat.st_size
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return _version(self.stat)
+
+
+def tail_of(descriptor: int, status: os.stat_result) -> bytes:
+    return os.pread(descriptor, _TAIL, max(0, status.st_size - _TAIL))
 
 
 class ChangeGuard:
-    """Over one load, for any number of threads."""
+    """Checks the files of one load, from any number of threads."""
 
     def __init__(self) -> None:
         self._began = time.time_ns()
-        self._accepted: dict[File, os.stat_result] = {}
+        self._accepted: dict[Snapshot, os.stat_result] = {}
         self._lock = threading.Lock()
         self._inotify: Inotify | None = None
-        self._watched: set[File] = set()
+        self._watched: set[Snapshot] = set()
 
-    def watch(self, files: Iterable[File]) -> None:
+    def watch(self, files: Iterable[Snapshot]) -> None:
         """Check files ahead of a long load, and let it outlive a change to their attributes."""
         for file in set(files) - self._watched:
             if not file.checksummed:
                 if self._inotify is None:
                     self._inotify = Inotify()
                     after_fork(self, ChangeGuard._renew)
-                self._inotify.add(file)
+                self._inotify.add(file.path)
                 self.check(file)
                 self._watched.add(file)
 
-    def check(self, file: File, seen: os.stat_result | None = None) -> None:
+    def check(self, file: Snapshot, seen: os.stat_result | None = None) -> None:
         """Against an open descriptor's status, or else against whatever has the file's name now."""
         if file.checksummed:
             return
@@ -57,10 +85,12 @@ class ChangeGuard:
         if _version(seen) == _version(self._accepted.get(file, file.stat)):
             self._accepted.setdefault(file, seen)
             return
-        with self._lock, opened(file.path) as (now, _):
-            if not (_content(seen) == _content(file.stat) and self._is_same(file, now)):
+        with self._lock, os_errors("read", file.path), open(file.path, "rb", 0, opener=_without_blocking) as stream:
+            now = os.fstat(stream.fileno())
+            same = _content(seen) == _content(now) == _content(file.stat) and tail_of(stream.fileno(), now) == file.tail
+            if not (same and self._was_not_written(file, now)):
                 raise LoaderError(f"{file.path} was changed or replaced after the checkpoint was opened; open it again")
-            self._accepted[file] = now.stat
+            self._accepted[file] = now
 
     def check_all(self) -> None:
         for file in list(self._accepted):
@@ -72,21 +102,23 @@ class ChangeGuard:
             self._watched.clear()
             inotify.close()
 
-    def _is_same(self, file: File, now: File) -> bool:
+    def _was_not_written(self, file: Snapshot, now: os.stat_result) -> bool:
         before = self._accepted.get(file, file.stat)
-        if _content(now.stat) != _content(before) or now.tail != file.tail:
-            return False
-        if now.stat.st_ctime_ns == before.st_ctime_ns:  # a FUSE mount has forgotten the inode's number
+        if now.st_ctime_ns == before.st_ctime_ns:  # only the inode number is new, as happens on FUSE mounts
             return True
-        if now.stat.st_ino != before.st_ino or _attributes(now.stat) == _attributes(before):
+        if now.st_ino != before.st_ino or _attributes(now) == _attributes(before):
             return False
-        if file not in self._accepted and now.stat.st_ctime_ns < self._began:  # there are no older bytes to mix with
+        if file not in self._accepted and now.st_ctime_ns < self._began:  # it changed before this load read any of it
             return True
-        time.sleep(min(_EVENT_DELAY, max(0, _EVENT_DELAY - (time.time_ns() - now.stat.st_ctime_ns) / 1e9)))
-        return file in self._watched and self._inotify is not None and self._inotify.saw_only_attributes(file)
+        time.sleep(min(_EVENT_DELAY, max(0, _EVENT_DELAY - (time.time_ns() - now.st_ctime_ns) / 1e9)))
+        return file in self._watched and self._inotify is not None and self._inotify.saw_only_attributes(file.path)
 
     def _renew(self) -> None:
-        """The events are the parent's to read."""
+        """A forked child must not take events from the queue that it shares with its parent."""
         self._lock = threading.Lock()
         self._inotify = None
         self._watched.clear()
+
+
+def _without_blocking(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)  # the file may have been replaced by a pipe

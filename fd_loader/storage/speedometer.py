@@ -2,37 +2,34 @@
 
 from __future__ import annotations
 
-import os
+import re
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
-_FAST = 2.5e9  # bytes a second; about what buffered reads keep up with
-_GRACE = 0.04  # seconds of waiting that are not yet held against the storage
-_FIRST_BAN = 1.0  # seconds
-_PARDON = 0.12  # the share of a ban that must be earned to end it; bans thus outgrow a throttled disk's bursts
+from fd_loader.host.cores import usable_cores
+
+_FAST = 2.5e9  # bytes a second; about what reads through the page cache keep up with
+_SLOW_LAG = 0.04  # seconds behind that pace at which storage counts as slow
+_MOST_LAG = 0.2  # more than one burst of a throttled disk makes up, and little enough to forget a stall
+_INTERVAL = 0.005  # seconds between two judgements
 
 
 class Speedometer:
-    """Judges storage by the time for which cold reads were outstanding and the cores had nothing to do.
+    """Keeps track of how far storage lags behind `_FAST` while uncached reads are outstanding.
 
-    Any disk stalls now and then, so a verdict of slow ends as soon as reads through the page cache prove it wrong.
-    Those may be slow for reasons of their own, so it also lapses, after twice as long each time it is confirmed.
+    Time that the cores spend working is not held against it. What it delivers to other processes counts in its
+    favour, so that eight ranks judge a disk as one does.
     """
 
     def __init__(self) -> None:
+        self.fast = True
         self._lock = threading.Lock()
-        self._cores = len(os.sched_getaffinity(0))
-        self._in_flight = 0
-        self._idle_clock = 0.0
-        self._credit = _GRACE
-        self._ban = 0.0
-        self._banned_until = 0.0
-
-    @property
-    def fast(self) -> bool:
-        return time.perf_counter() >= self._banned_until
+        self._in_flight = self._own_bytes = 0
+        self._idle_clock = self._judged_at = self._lag = 0.0
+        self._machine_bytes: int | None = None
 
     @contextmanager
     def timing(self, size: int) -> Iterator[None]:
@@ -43,21 +40,24 @@ class Speedometer:
         finally:
             self._account(-1, size)
 
-    def _account(self, change: int, size: int) -> None:
+    def _account(self, started: int, size: int) -> None:
         with self._lock:
             now = time.perf_counter()
-            idle_clock = now - time.process_time() / self._cores
-            waited = idle_clock - self._idle_clock if self._in_flight else 0.0
-            credit = self._credit + size / _FAST - waited
-            if now < self._banned_until:
-                self._credit = max(_GRACE, credit)
-                if credit >= _PARDON * self._ban:
-                    self._banned_until, self._credit = now, _GRACE
-            elif credit > 0:
-                # Credit is not saved up, so that storage which allows bursts is found out at its first stall.
-                self._credit = min(_GRACE, credit)
-            else:
-                self._ban = 2 * self._ban if now < self._banned_until + self._ban else _FIRST_BAN
-                self._banned_until, self._credit = now + self._ban, _GRACE
+            idle_clock = now - time.process_time() / usable_cores()
+            self._lag += idle_clock - self._idle_clock if self._in_flight else 0
             self._idle_clock = idle_clock
-            self._in_flight += change
+            self._in_flight += started
+            self._own_bytes += size
+            if now >= self._judged_at + _INTERVAL:
+                total = _read_by_machine()
+                delivered = max(self._own_bytes, total - (self._machine_bytes or total))
+                self._lag = min(_MOST_LAG, max(0, self._lag - delivered / _FAST))
+                self.fast = self._lag < _SLOW_LAG
+                self._judged_at, self._machine_bytes, self._own_bytes = now, total, 0
+
+
+def _read_by_machine() -> int:
+    """The bytes that all processes have read from local disks. Network storage is not counted."""
+    with suppress(OSError, IndexError):
+        return int(re.findall(rb"pgpgin (\d+)", Path("/proc/vmstat").read_bytes())[0]) << 10
+    return 0

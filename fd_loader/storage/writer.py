@@ -12,8 +12,7 @@ from pathlib import Path
 from fd_loader.errors import WriteError, os_errors
 from fd_loader.host.libc import PAGE, reserve
 from fd_loader.host.memory import Allocator, Array, MiB
-from fd_loader.storage.files import sync
-from fd_loader.storage.stages import move_into, new_stage
+from fd_loader.storage.staging import move_into, new_stage, sync
 
 _BUFFER_STEP = 4 * MiB  # buffers of few sizes are reused more often
 

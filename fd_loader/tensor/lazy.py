@@ -10,20 +10,42 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from fd_loader.errors import LoaderError
 from fd_loader.host.memory import Array, raw
-from fd_loader.storage.files import File
+from fd_loader.storage.blob import Blob
 from fd_loader.tensor.dtypes import DType
-from fd_loader.tensor.sources import Computation, Output, Shape
 
-Source = File | Output | Array
+Shape = tuple[int, ...]
 _T = TypeVar("_T")
+_B = TypeVar("_B", bound=Blob)
+
+
+@dataclass(frozen=True, eq=False)
+class Computation:
+    """One tile of work: `function(filler, *outputs)` fetches its inputs and fills contiguous output arrays."""
+
+    function: Callable[..., None]
+    inputs: tuple[LazyTensor, ...]
+    outputs: tuple[tuple[Shape, DType], ...]
+    scratch: int
+    """The bytes of working memory that it needs besides its outputs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    computation: Computation
+    index: int
+
+
+Source = Blob | Output | Array
+"""What a view can lie in: storage, the output of a computation, or memory."""
 
 
 class LazyTensor(ABC):
@@ -32,6 +54,8 @@ class LazyTensor(ABC):
     __slots__ = ("dtype", "shape")
     shape: Shape
     dtype: DType
+    _read: ClassVar[Callable[[LazyTensor], Array]]
+    """Supplied by `pipeline.eager`. The pipeline is built on this module, so it cannot be imported here."""
 
     @property
     def ndim(self) -> int:
@@ -69,9 +93,7 @@ class LazyTensor(ABC):
 
     def numpy(self) -> Array:
         """Read the tensor into a new, writable array."""
-        from fd_loader.pipeline.eager import read  # which is built on this module
-
-        return read([self])[0]
+        return LazyTensor._read(self)
 
     @abstractmethod
     def astype(self, dtype: DTypeLike) -> LazyTensor:
@@ -135,6 +157,10 @@ class View(LazyTensor):
             return True
         dense = _row_major(self.shape, self.stored.itemsize)
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self._strides, dense, strict=True))
+
+    @property
+    def stored_bytes(self) -> int:
+        return math.prod(self.shape) * self.stored.itemsize
 
     @property
     def extent(self) -> int:
@@ -311,17 +337,21 @@ def compute(
     return [View(Output(computation, index), 0, shape, dtype) for index, (shape, dtype) in enumerate(outputs)]
 
 
-def file_views(tensors: Iterable[LazyTensor]) -> Iterator[tuple[File, View]]:
-    """Every view of a file that filling these tensors reads, through computations too."""
+def with_inputs(tensors: Iterable[LazyTensor]) -> Iterator[list[View]]:
+    """The views of each of these tensors, and of each input of the computations that filling them runs."""
     seen: set[Computation] = set()
     pending = list(tensors)
     while pending:
-        for view in pending.pop().views():
-            if isinstance(view.source, File):
-                yield view.source, view
-            elif isinstance(view.source, Output) and view.source.computation not in seen:
+        yield (views := list(pending.pop().views()))
+        for view in views:
+            if isinstance(view.source, Output) and view.source.computation not in seen:
                 seen.add(view.source.computation)
                 pending += view.source.computation.inputs
+
+
+def stored_views(tensors: Iterable[LazyTensor], kind: type[_B]) -> Iterator[tuple[_B, View]]:
+    """Every view into this kind of storage that filling these tensors reads."""
+    return ((view.source, view) for views in with_inputs(tensors) for view in views if isinstance(view.source, kind))
 
 
 def _with(items: tuple[_T, ...], index: int, item: _T) -> tuple[_T, ...]:

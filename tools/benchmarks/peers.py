@@ -16,8 +16,9 @@ import safetensors.paddle
 import fd_loader as fd
 from fd_loader.host.memory import Allocator
 from fd_loader.loading.paddle_tensors import from_numpy, host_memory
+from fd_loader.storage.files import File
 from fd_loader.tensor.dtypes import BFLOAT16
-from fd_loader.tensor.lazy import file_views
+from fd_loader.tensor.lazy import stored_views
 
 Targets = Mapping[str, Any]
 CORES = len(os.sched_getaffinity(0))
@@ -131,7 +132,9 @@ def raw_reads(tensors: Mapping[str, fd.LazyTensor], direct: bool) -> Callable[[]
     Plain `preadv` on every core, or with `direct` 16 requests in flight past the page cache.
     """
     runs: list[list[Any]] = []
-    for path, start, stop in sorted((f.path, v.offset, v.offset + v.nbytes) for f, v in file_views(tensors.values())):
+    for path, start, stop in sorted(
+        (f.path, v.offset, v.offset + v.nbytes) for f, v in stored_views(tensors.values(), File)
+    ):
         if runs and runs[-1][0] == path and start <= runs[-1][2]:
             runs[-1][2] = stop
         else:

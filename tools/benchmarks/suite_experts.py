@@ -15,7 +15,8 @@ import numpy as np
 import fd_loader as fd
 from benchmarks import models
 from benchmarks.harness import OURS, Result, Workspace, disk_bytes, evict, race, warm
-from fd_loader.tensor.lazy import file_views
+from fd_loader.storage.files import File
+from fd_loader.tensor.lazy import stored_views
 
 LIMIT = "raw reads"
 MISSES = 64
@@ -63,7 +64,9 @@ def _misses(workspace: Workspace, form: str, source: Path, files: Sequence[Path]
 
 def _runs(checkpoint: fd.Checkpoint, layer: int, expert: int) -> list[Run]:
     names = [f"model.layers.{layer}.mlp.experts.{expert}.{part}_proj.weight" for part in ("gate", "up", "down")]
-    return [(file.path, view.offset, view.nbytes) for file, view in file_views(checkpoint[name] for name in names)]
+    return [
+        (file.path, view.offset, view.nbytes) for file, view in stored_views((checkpoint[name] for name in names), File)
+    ]
 
 
 class _RawReader(ThreadPoolExecutor):

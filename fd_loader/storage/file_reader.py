@@ -1,41 +1,45 @@
-"""Reading byte ranges into memory by the quickest route.
+"""Reading local files by the quickest route.
 
-Cached bytes are copied from the page cache. Others bypass it, because filling it is slower than a fast disk.
-On slow storage they go through it after all: that costs nothing there, and restarts and other ranks gain.
+Under `io="auto"`, cached bytes are copied from the page cache. Others bypass it, because filling it is slower than a
+fast disk. On slow storage they go through it after all: that costs nothing there, and restarts and other ranks gain.
 """
 
 from __future__ import annotations
 
 import errno
 import os
+import resource
 import threading
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
 from fd_loader.errors import LoaderError, os_errors
-from fd_loader.host.libc import PAGE, Mapping
+from fd_loader.host.libc import PAGE, Mapping, reads_at_once
 from fd_loader.host.memory import Allocator, Array, Buffers, address, in_huge_pages
-from fd_loader.storage.changes import ChangeGuard
-from fd_loader.storage.files import File, most_open
-from fd_loader.storage.huge_cache import HUGE_PAGE, cache_huge_page
+from fd_loader.storage.blob import Reader
+from fd_loader.storage.changes import ChangeGuard, Snapshot
+from fd_loader.storage.routes import Routes
 from fd_loader.storage.speedometer import Speedometer
-
-Observer = Callable[[File, int, Array], None]
-"""Called on the reading thread with the file, the offset and the bytes of each finished read."""
 
 _DIRECT_FROM = 128 << 10
 _MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
 _BOUNCE = 1 << 20  # the most that FUSE takes as one request; sixteen in flight stay in the CPU's cache
 
 
+def most_open(wanted: int) -> int:
+    """How many files to hold open at once, leaving most of the process's descriptors to others."""
+    return max(1, min(wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16))
+
+
 class _Handle:
     """A file's descriptors. They close with the last reference, so eviction never pulls one from under a read."""
 
-    def __init__(self, file: File, guard: ChangeGuard) -> None:
+    def __init__(self, file: Snapshot, guard: ChangeGuard) -> None:
         with ExitStack() as resources:
             self.buffered = os.open(file.path, os.O_RDONLY)
             resources.callback(os.close, self.buffered)
@@ -53,103 +57,96 @@ class _Handle:
                 guard.check(file, os.fstat(self.direct))
             self.close = weakref.finalize(self, resources.pop_all().close)
 
+    def is_cached(self, offset: int, size: int) -> bool | None:
+        """Judged by one page in the middle half of the range. None if the kernel will not tell this user."""
+        # Asking by a read caches the page, so the next load must not ask about the same one.
+        place = offset + size // 4 + time.perf_counter_ns() % (size // 2 + 1)
+        return self.mapping.holds(place) if self.mapping.truthful else reads_at_once(self.buffered, place)
 
-class Reader:
-    """Reads for one load, from any number of threads."""
 
-    def __init__(self, allocator: Allocator, observer: Observer | None = None) -> None:
-        self.cold = False
-        """Whether the latest large read was not in the page cache."""
-        self.wanted: Callable[[File, int, int], bool] = lambda file, start, stop: False
-        """Whether the load will read all the bytes from `start` to `stop`."""
-        self.guard = ChangeGuard()
-        self._observer = observer
+class FileReader(Reader):
+    def __init__(self, allocator: Allocator, routes: Routes, guard: ChangeGuard | None = None) -> None:
+        self.waits = False
+        self._routes = routes
+        self._guard = guard or ChangeGuard()
         self._lock = threading.Lock()
-        self._recent: dict[File, _Handle] = {}
+        self._recent: dict[Snapshot, _Handle] = {}
         self._alive: weakref.WeakSet[_Handle] = weakref.WeakSet()
         self._most_open = most_open(64)
         self._storage = Speedometer()
         self._bounce = Buffers(allocator, _BOUNCE)
 
-    def read(self, file: File, offset: int, out: Array) -> None:
-        """Fill the contiguous bytes `out` from `offset` on."""
-        size = len(out)
+    def read_into(self, file: Snapshot, offset: int, out: Array) -> None:
+        size, done = len(out), 0
         try:
             handle = self._recent.get(file) or self._open(file)
-            if not self._is_cold(handle, offset, size):
-                if not self._storage.fast:
-                    self._cache_huge(handle, file, offset, offset + size)
+            if not self._may_bypass(handle, offset, size):
                 _read_buffered(handle.buffered, file, offset, out)
-            elif (done := self._read_cold(handle, offset, out)) < size:
+            elif (done := self._read_while_direct(handle, offset, out)) < size:
                 with self._storage.timing(size - done):
-                    self._cache_huge(handle, file, offset + done, offset + size)
                     _read_buffered(handle.buffered, file, offset + done, out[done:])
         except OSError as error:
             raise _unreadable(file, offset, error) from error
-        if self._observer:
-            self._observer(file, offset, out)
+        self._routes.taken["direct"] += done
+        self._routes.taken["buffered"] += size - done
 
-    def scatter(self, file: File, start: int, stop: int, outs: list[Any]) -> bool:
-        """Fill contiguous arrays, in turn, with one request.
-
-        False if that fell short, or if the range has to be `read` in one piece: for direct I/O, or for an observer.
-        """
-        if self._observer or len(outs) > _MOST_BUFFERS:
-            return False
+    def scatter(self, file: Snapshot, start: int, stop: int, outs: Sequence[Any]) -> bool:
         try:
             handle = self._recent.get(file) or self._open(file)
-            if self._is_cold(handle, start, stop - start) or not self._storage.fast:
+            if len(outs) > _MOST_BUFFERS or self._may_bypass(handle, start, stop - start):
                 return False
+            self._routes.taken["buffered"] += stop - start
             return os.preadv(handle.buffered, outs, start) == stop - start
         except OSError as error:
             raise _unreadable(file, start, error) from error
 
-    def confirm(self, file: File) -> None:
-        """Refuse what was read so far if the file has changed. A write moves its times before it moves any byte."""
+    def watch(self, file: Snapshot) -> None:
+        self._guard.watch([file])
+
+    def confirm(self, file: Snapshot) -> None:
+        """A write changes a file's times before its bytes, so a check after a read covers that read."""
         handle = self._recent.get(file)
         with os_errors("read", file.path):
-            self.guard.check(file, os.fstat(handle.buffered) if handle else None)
+            self._guard.check(file, os.fstat(handle.buffered) if handle else None)
 
-    def close(self) -> None:
-        handles = list(self._alive)  # or they would close in finalizers, which swallow a Ctrl-C
-        self._recent.clear()
-        self._bounce.clear()
-        for handle in handles:
-            handle.close()
+    def close(self, succeeded: bool) -> None:
+        try:
+            if succeeded:
+                self._guard.check_all()
+        finally:
+            handles = list(self._alive)  # otherwise they would close in finalizers, which swallow a Ctrl-C
+            self._recent.clear()
+            self._bounce.clear()
+            self._guard.close()
+            for handle in handles:
+                handle.close()
 
-    def _open(self, file: File) -> _Handle:
+    def _open(self, file: Snapshot) -> _Handle:
         with self._lock:
             if file not in self._recent:
                 if len(self._recent) >= self._most_open:
                     del self._recent[next(iter(self._recent))]
-                self._recent[file] = handle = _Handle(file, self.guard)
+                self._recent[file] = handle = _Handle(file, self._guard)
                 self._alive.add(handle)
             return self._recent[file]
 
-    def _is_cold(self, handle: _Handle, offset: int, size: int) -> bool:
-        if size < _DIRECT_FROM:
-            return False
-        cold = self.cold = not handle.mapping.holds(offset + size // 2)
-        return cold
+    def _may_bypass(self, handle: _Handle, offset: int, size: int) -> bool:
+        """Whether a range is a candidate for direct reads. This also notes whether it has to be waited for."""
+        cached = self._routes.io != "direct" and handle.is_cached(offset, size)
+        self.waits = not cached
+        return cached is False and size >= _DIRECT_FROM if self._routes.io == "auto" else self._routes.io == "direct"
 
-    def _read_cold(self, handle: _Handle, offset: int, out: Array) -> int:
-        """Read direct for as long as that works and the storage is fast. Gives the number of bytes."""
+    def _read_while_direct(self, handle: _Handle, offset: int, out: Array) -> int:
+        """Read past the page cache for as long as that works and is wanted. Gives the number of bytes."""
         # Into small pages that lie scattered, a disk delivers at half its speed. Those are filled through a buffer.
-        size, lead, in_place = len(out), offset % PAGE, in_huge_pages(out)
+        size, lead = len(out), offset % PAGE
+        in_place = size >= _DIRECT_FROM and in_huge_pages(out)
         step = lead + size if in_place else even_step(lead + size, _BOUNCE)
         for start in range(-lead, size, step):
-            done = max(start, 0)
-            if not (
-                self._storage.fast and self._read_direct(handle, offset + done, out[done : start + step], in_place)
-            ):
+            done, wanted = max(start, 0), self._storage.fast or self._routes.io == "direct"
+            if not (wanted and self._read_direct(handle, offset + done, out[done : start + step], in_place)):
                 return done
         return size
-
-    def _cache_huge(self, handle: _Handle, file: File, start: int, stop: int) -> None:
-        """Cache the huge pages that a range touches, except those in which some bytes are not ours."""
-        for page in range(start - start % HUGE_PAGE, stop, HUGE_PAGE):
-            if (direct := handle.direct) is not None and self.wanted(file, page, page + HUGE_PAGE):
-                cache_huge_page(file.stat.st_dev, direct, handle.buffered, page)
 
     def _read_direct(self, handle: _Handle, offset: int, out: Array, in_place: bool) -> bool:
         """Read past the page cache. False if that cannot be done."""
@@ -168,8 +165,8 @@ class Reader:
             return False
 
 
-def read_once(file: File, offset: int, out: Array) -> None:
-    """A lone, short read, which would be over before a `Reader` was set up."""
+def read_once(file: Snapshot, offset: int, out: Array) -> None:
+    """A lone, short read, which would be over before a `FileReader` was set up."""
     try:
         descriptor = os.open(file.path, os.O_RDONLY)
         try:
@@ -183,7 +180,7 @@ def read_once(file: File, offset: int, out: Array) -> None:
         raise _unreadable(file, offset, error) from error
 
 
-def _unreadable(file: File, offset: int, error: OSError) -> LoaderError:
+def _unreadable(file: Snapshot, offset: int, error: OSError) -> LoaderError:
     return LoaderError(f"cannot read {file.path} at byte {offset}: {error.strerror or error}")
 
 
@@ -230,7 +227,7 @@ def even_step(size: int, most: int) -> int:
     return min(most, step + -step % PAGE)
 
 
-def _read_buffered(descriptor: int, file: File, offset: int, out: Array) -> None:
+def _read_buffered(descriptor: int, file: Snapshot, offset: int, out: Array) -> None:
     done = os.preadv(descriptor, [out.data], offset)
     while done < len(out):
         if not (count := os.preadv(descriptor, [out[done:].data], offset + done)):

@@ -6,6 +6,7 @@ moved entries back.
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import json
 import os
@@ -17,16 +18,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fd_loader.errors import LoaderError
-from fd_loader.storage.files import sync
 
 _JOURNAL = ".moves"
-_MARK = r"[0-9a-f]{12}\.partial"
+_SUFFIX = r"[0-9a-f]{12}\.partial"
 
 
 @contextmanager
 def new_stage(folder: Path, inside: bool) -> Iterator[Path]:
     """A hidden folder in `folder` or beside it. It is locked while it is in use, and removed after."""
-    stage = folder / f".{_mark()}" if inside else folder.with_name(f".{folder.name}.{_mark()}")
+    stage = folder / f".{_new_suffix()}" if inside else folder.with_name(f".{folder.name}.{_new_suffix()}")
     stage.mkdir(parents=True)
     try:
         with _locking(stage):
@@ -36,7 +36,7 @@ def new_stage(folder: Path, inside: bool) -> Iterator[Path]:
 
 
 def move_into(stage: Path, folder: Path, is_weights: Callable[[str], bool]) -> None:
-    """Weights go last, in reverse order of name. Until the first shard or `rank0` arrives, readers see a gap."""
+    """Weights move last and in reverse order of name, so readers refuse the folder until the very last rename."""
     names = sorted(sorted(os.listdir(stage), reverse=True), key=is_weights)
     for name in names:
         if os.path.lexists(folder / name):
@@ -56,14 +56,26 @@ def clear_abandoned(folder: Path) -> None:
     for parent, prefix in ((folder, "."), (folder.parent, f".{folder.name}.")):
         with suppress(OSError):  # it does not exist yet, or the leftovers are another user's
             for name in os.listdir(parent):
-                if re.fullmatch(re.escape(prefix) + _MARK, name) and not (stage := parent / name).is_symlink():
+                if re.fullmatch(re.escape(prefix) + _SUFFIX, name) and not (stage := parent / name).is_symlink():
                     with _locking(stage) as free:
                         if free or (free is None and (stage / _JOURNAL).exists()):
-                            # A lock may not reach another machine. A writer there now fails, and publishes nothing.
-                            _discard(stage.rename(parent / f"{prefix}{_mark()}"))
+                            # A writer on another machine may not show in the lock. The rename makes it fail cleanly.
+                            _discard(stage.rename(parent / f"{prefix}{_new_suffix()}"))
 
 
-def _mark() -> str:
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # network and FUSE file systems may have no way to flush a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _new_suffix() -> str:
     return f"{uuid.uuid4().hex[:12]}.partial"
 
 
@@ -95,7 +107,7 @@ def _take_back(stage: Path) -> None:
     except (FileNotFoundError, ValueError):  # no entry has moved yet
         return
     names = [name for name in moves if name == os.path.basename(name) and name.strip(".")]
-    if any(os.path.lexists(stage / name) for name in names):  # else all arrived, and stay
+    if any(os.path.lexists(stage / name) for name in names):  # otherwise the move was completed
         for name in reversed(names):
             moved = stage.parent / name
             if not os.path.lexists(stage / name) and moved.exists() and _signature(moved) == moves[name]:
@@ -103,6 +115,6 @@ def _take_back(stage: Path) -> None:
 
 
 def _signature(entry: Path) -> list[list[int]]:
-    """Enough to leave alone what someone has since put under the same name."""
+    """Sizes and times that tell an entry we moved from one that someone has since put under the same name."""
     statuses = [path.stat() for path in (entry, *sorted(entry.rglob("*"))) if path.is_file()]
     return [[status.st_size, status.st_mtime_ns] for status in statuses]
