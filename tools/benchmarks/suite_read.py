@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,6 +16,7 @@ from benchmarks import models, peers
 from benchmarks.harness import OURS, Contender, Result, Workspace, disk_bytes, evict, memory, race, warm
 
 LIMIT = "raw reads"
+_NOBODY = 65534
 _PEERS = {
     "safetensors": peers.sequential,
     "safetensors threaded": peers.threaded,
@@ -34,6 +36,7 @@ def results(workspace: Workspace) -> Iterator[Result]:
         evict(files)
         read = disk_bytes(partial(fd.load, fd.plan(folder, placement), progress=False))
         yield replace(result, note=f"reads {read / result.nbytes:.3f}x its bytes")
+    yield from _not_the_owner(workspace, folder)
     setup = f"import paddle, fd_loader as fd; tensors = fd.plan({str(folder)!r})"
     evict(files)
     yield memory("stream, to a consumer that keeps nothing", setup, "for _ in fd.stream(tensors, progress=False): pass")
@@ -58,6 +61,31 @@ def one_rank(
         **rivals,
     }
     return race(workspace, job, size, contenders, {LIMIT: 0.9, **dict.fromkeys(rivals, 1)}, before)
+
+
+def _not_the_owner(workspace: Workspace, folder: Path) -> Iterator[Result]:
+    """The kernel tells only a file's owner which of its pages are cached, and servers seldom own their models."""
+    job, files = "Whole model, as a user who does not own it", models.shard_files(folder)
+    if os.geteuid():
+        yield Result(job, note="not run: only root can change its user")
+        return
+    for path in files:
+        path.chmod(0o644)
+    owner = partial(_ours, folder, fd.Placement(), peers.allocate(fd.plan(folder)))
+    owner()  # imports all that it needs, from places that the other user may be unable to read
+
+    def other() -> None:
+        os.seteuid(_NOBODY)
+        try:
+            owner()
+        finally:
+            os.seteuid(0)
+
+    for state, before in (("warm", warm), ("cold", evict)):
+        contenders = {OURS: other, "the owner": owner}
+        yield race(
+            workspace, f"{job}, {state}", models.size(folder), contenders, {"the owner": 0.9}, partial(before, files)
+        )
 
 
 def _rank(folder: Path, placement: fd.Placement, pipe: Any) -> None:
