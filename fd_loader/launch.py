@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from fd_loader.checkpoint.hashing import hash_bytes, hash_json, hash_json_file, hash_value
 from fd_loader.checkpoint.kv_scale_file import find_scales
@@ -43,26 +43,27 @@ def agree(source: PathLike | Checkpoint, placement: Placement = Placement()) -> 
         _ = share.weights
         return checkpoint, claim(checkpoint, [share])
 
-    checkpoint, claims = together(prepare)
-    check_claims(claims)
-    return checkpoint
+    return agreed(prepare)
 
 
-def together(step: Callable[[], tuple[_T, Any]]) -> tuple[_T, list[Any]]:
-    """Run a step that gives a result to keep and a report to share. Returns the result and every process's report."""
+def agreed(step: Callable[[], tuple[_T, Claim]], *, coverage: bool = True) -> _T:
+    """A step's result, once it has succeeded on every process and they all see the same checkpoint.
+
+    With `coverage`, they must also hold every expert among them.
+    """
     if _alone():
-        kept, report = step()
-        return kept, [report]
+        return step()[0]
     try:
-        kept, report = step()
+        result, own = step()
     except Exception as error:
         # The others are waiting in the same exchange, and would wait for ever.
         paddle_side().all_gather((str(error) if isinstance(error, LoaderError) else repr(error), None))
         raise
-    outcomes = paddle_side().all_gather((None, report))
-    if refusals := {rank: message for rank, (message, _) in enumerate(outcomes) if message is not None}:
+    messages, claims = zip(*paddle_side().all_gather((None, own)), strict=True)
+    if refusals := {rank: message for rank, message in enumerate(messages) if message is not None}:
         raise LoaderError(f"rank {listing(refusals)} refused: {next(iter(refusals.values()))}")
-    return kept, [report for _, report in outcomes]
+    check_claims(claims, coverage=coverage)
+    return result
 
 
 def claim(checkpoint: Checkpoint, shares: Iterable[Share]) -> Claim:
@@ -109,7 +110,7 @@ def fingerprint(checkpoint: Checkpoint) -> dict[str, object]:
 
 
 def _aspects(checkpoint: Checkpoint) -> dict[str, object]:
-    """Reading everything would double the load. A sample tells one fine-tune or revision from another."""
+    """Reading every value would double the load, and a sample is enough to tell one fine-tune from another."""
     tensors = checkpoint.tensors
     names = sorted(tensors)
     ordered = list(map(tensors.__getitem__, names))

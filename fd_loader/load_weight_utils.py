@@ -22,13 +22,15 @@ import numpy as np
 from fd_loader.cache.entry import MANIFEST, Entry
 from fd_loader.checkpoint.discovery import discover, rank_folders
 from fd_loader.checkpoint.kv_scale_file import read_scales, scale_files
-from fd_loader.checkpoint.kv_scale_names import FP8_CACHE, fastdeploy_scale
+from fd_loader.checkpoint.kv_scale_names import FASTDEPLOY_SCALES, FP8_CACHE
 from fd_loader.checkpoint.order import in_order
 from fd_loader.checkpoint.reading import open_checkpoint, read_files
 from fd_loader.errors import LoaderError, listing
 from fd_loader.loading.delivery import load, stream
 from fd_loader.loading.paddle_tensors import from_numpy, paddle
-from fd_loader.plugin.compat.cache_calls import copy_parameters, decide, through_cache
+from fd_loader.plugin.compat.cache_calls import is_weight_cache_enabled as is_weight_cache_enabled
+from fd_loader.plugin.compat.cache_calls import load_weights_from_cache as load_weights_from_cache
+from fd_loader.plugin.compat.cache_calls import through_cache
 from fd_loader.plugin.compat.single_tensors import PySafeSlice, stored_tensor
 from fd_loader.plugin.compat.state_dicts import planned
 from fd_loader.plugin.head import restore_stored_head
@@ -130,9 +132,9 @@ def load_kv_cache_scale(fd_config: Any, state_dict: StateDict) -> None:
     scales = dict(kv_cache_scale_iterator(path)) if os.path.exists(path) else {}
     within = f"{model.prefix_layer_name}."
     state_dict.update((name, scale) for name, scale in scales.items() if f".{within}" in f".{name}")
-    present = {name[name.find(within) :] for name in state_dict if "_matmul." in name}
-    for layer, side in itertools.product(range(model.num_hidden_layers), "kv"):
-        if (name := f"{within}{layer}.{fastdeploy_scale(side)}") not in present:
+    present = {name[name.find(within) :] for name in state_dict if name.endswith(FASTDEPLOY_SCALES)}
+    for layer, scale in itertools.product(range(model.num_hidden_layers), FASTDEPLOY_SCALES):
+        if (name := f"{within}{layer}.{scale}") not in present:
             raise LoaderError(f"the FP8 KV cache needs {name}, which is neither in {path} nor among the weights")
 
 
@@ -169,23 +171,6 @@ def deal_state_dict(state_dict: StateDict) -> None:
     for tensor in state_dict.values():
         if tensor._is_initialized() and not tensor.place.is_cuda_pinned_place():
             tensor._copy_to(paddle.CUDAPinnedPlace(), True)._share_underline_tensor_to(tensor)
-
-
-def is_weight_cache_enabled(fd_config: Any, weight_cache_path: str = ".cache") -> tuple[bool, str | None, Any]:
-    """Whether this rank has a sound, current entry; its folder (on a miss, the cache's); a context to build in."""
-    verdict = decide(fd_config, weight_cache_path)
-    if verdict is None:
-        return False, None, contextlib.nullcontext()
-    return (
-        verdict.entry is not None,
-        str(verdict.entry.path if verdict.entry else verdict.store.folder),
-        verdict.building(),
-    )
-
-
-def load_weights_from_cache(model: Any, weights_iterator: Iterable[tuple[str, Any]]) -> None:
-    """Copy saved parameters into a model, and give MLA its derived tensors. Names that it lacks are passed over."""
-    copy_parameters(model, weights_iterator)
 
 
 def save_model(model_arg_name: str = "model", config_arg_name: str = "fd_config") -> Callable[[Any], Any]:

@@ -136,7 +136,7 @@ def test_reads_of_a_draft_that_was_opened_again_are_recorded(tmp_path):
     shapes |= {f"ernie.mtp_{side}_norm.0.weight": (40,) for side in ("emb", "hidden")}
     write(write(tmp_path, model(ERNIE_MOE, "ernie"), ERNIE_MOE) / "mtp", arrays(shapes), ERNIE_MOE)
     draft = fd.Placement(draft=True)
-    recorder = identity.Recorder(fd.cached(tmp_path, draft, progress=False, **FP8)._request.identity)
+    recorder = identity.SourceRecorder(fd.cached(tmp_path, draft, progress=False, **FP8)._cache.identity)
     recorder.read(fd.plan(tmp_path, draft).values())
     assert list(recorder.finish()[0]["files"]) == ["model.safetensors"]
 

@@ -25,7 +25,7 @@ Read = Callable[[LazyTensor, str, Cuts, Filler, Array], None]
 
 
 class Checksums:
-    """A witness of writes, which may come in any order and from any thread."""
+    """Hashes each slab as it is written. Slabs may come in any order and from any thread."""
 
     def __init__(self) -> None:
         self._found: defaultdict[str, dict[int, Block]] = defaultdict(dict)

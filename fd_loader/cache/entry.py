@@ -1,4 +1,4 @@
-"""A cache entry on disk: an ordinary safetensors checkpoint, and a manifest that vouches for every byte of it."""
+"""A cache entry on disk: an ordinary safetensors checkpoint, and a manifest with a checksum for every byte of it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from fd_loader.cache.checksums import Cuts, in_blocks
 from fd_loader.cache.identity import FORMAT_VERSION
-from fd_loader.cache.manifest import Manifest, check, request_of, version_of
+from fd_loader.cache.manifest import Manifest, check, version_of
 from fd_loader.checkpoint.hashing import hash_bytes
 from fd_loader.checkpoint.reading import open_checkpoint
 from fd_loader.errors import LoaderError
@@ -19,8 +19,6 @@ from fd_loader.host.memory import Array
 from fd_loader.host.progress import Advance
 from fd_loader.pipeline.executor import Pipeline
 from fd_loader.pipeline.filler import Filler
-from fd_loader.placement import Placement
-from fd_loader.quantize.recipe import Recipe
 from fd_loader.storage.files import File
 from fd_loader.tensor.lazy import LazyTensor, View
 
@@ -30,16 +28,27 @@ Repair = Callable[["DamagedError"], Mapping[str, LazyTensor]]
 """Gives sound tensors to read in place of a damaged entry's. It may be called many times, from any thread."""
 
 
-class DamagedError(LoaderError):
+class EntryError(LoaderError):
+    status: str
+    """What `cache list` calls an entry with this fault."""
+
+
+class DamagedError(EntryError):
     """An entry whose bytes are not those that were written."""
 
+    status = "damaged"
 
-class NewerFormatError(LoaderError):
+
+class NewerFormatError(EntryError):
     """An entry that a later version wrote."""
 
+    status = "newer"
 
-class UnreadableError(LoaderError):
+
+class UnreadableError(EntryError):
     """A cache or an entry that this user may not read. It may well be sound."""
+
+    status = "unreadable"
 
 
 @dataclass(frozen=True)
@@ -81,27 +90,18 @@ class Entry:
         return bool(self.manifest["made_by"] == "server")
 
     @property
-    def code(self) -> str | None:
-        """A hash of the fd_loader that made it."""
-        return self.manifest.get("code")
-
-    @property
     def engine(self) -> str | None:
         """The FastDeploy and Paddle that packed it, if it was saved live."""
         return self.manifest.get("engine")
 
-    def request(self) -> tuple[Recipe, Placement]:
-        """What it was built for."""
-        return request_of(self.manifest)
-
     def tensors(self, repair: Repair | None = None) -> dict[str, LazyTensor]:
-        """Tensors that are checksummed as they are read. Damage raises `DamagedError` unless `repair` makes it good."""
-        # The checksums vouch for these files, so it is no fault if they are replaced or pruned during a load.
-        vouched = cache(lambda file: replace(file, checksummed=True))
+        """Tensors that are checksummed as they are read. Damage raises `DamagedError` if there is no `repair`."""
+        # Every block is checked against its checksum, so these files may be replaced or pruned during a load.
+        checksummed = cache(lambda file: replace(file, checksummed=True))
         tensors = {}
         for name, tensor in self.stored.items():
             assert isinstance(tensor, View) and isinstance(tensor.source, File)
-            view = View(vouched(tensor.source), tensor.offset, tensor.shape, tensor.dtype)
+            view = View(checksummed(tensor.source), tensor.offset, tensor.shape, tensor.dtype)
             blocks = self.manifest["tensors"][name]["blocks"]
             tensors[name] = in_blocks(view, blocks, partial(self._read_block, name, repair))
         return tensors

@@ -1,8 +1,8 @@
 """What a cache entry was made from, and whether that is still so.
 
 An entry's name holds a key of the options. Its manifest records the source: the config, where each tensor lay, and
-a hash of every byte range that was read. A file is hashed again only when it looks new. Its look is its stat, as in
-git, together with a sample of the rank's weights, since reproducible images give different models the same stats.
+a hash of every byte range that was read. A file is hashed again only when its state is new. The state is its stat,
+as in git, and a sample of the rank's weights, since reproducible images give different models the same stats.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,12 +34,13 @@ Range = tuple[int, int]
 """An offset and a length."""
 
 
-class Look(NamedTuple):
-    """What a write to a file changes even if it restores size and time, and what another model in its place changes."""
+class FileState(NamedTuple):
+    """What we can learn of a source file without hashing it."""
 
     inode: int
     """Some mounts renumber their files at any time, so a new one calls for a hash but does not show a change."""
-    state: tuple[object, ...]
+    content: tuple[object, ...]
+    """Its size, its modification and change time, and the sample of the rank's weights."""
 
 
 def path_text(folder: Path) -> str:
@@ -48,9 +48,9 @@ def path_text(folder: Path) -> str:
     return _escaped(os.path.realpath(folder))
 
 
-def stamps_of(source: Mapping[str, Any], looks: Mapping[str, Look]) -> dict[str, str]:
-    """A stamp says that a file which looks like this holds what the source's record says."""
-    return {name: hash_json([name, *look, source["files"][name]["hash"]]) for name, look in looks.items()}
+def stamps_of(source: Mapping[str, Any], states: Mapping[str, FileState]) -> dict[str, str]:
+    """A stamp says that a file in this state has the hash that `source` records for it."""
+    return {name: hash_json([name, *state, source["files"][name]["hash"]]) for name, state in states.items()}
 
 
 class Identity:
@@ -60,16 +60,12 @@ class Identity:
         self.share = share
         self.recipe = recipe
         self.engine = engine
-        self.misses: dict[Path, str] = {}
-        """The entries that have proved not to hold this content, and why."""
-        self.doubted: set[Path] = set()
-        """Those of them that were missed for who made them. A loaded server can still show that they are right."""
         self._sample: str | None = None
         self.folder = share.checkpoint.folder.absolute()
         placement, experts = share.placement, share.experts
         slots = [experts.slots(layer) for layer in experts.layers] if experts.counts else []
         self.options = {
-            "recipe": asdict(recipe),
+            "recipe": recipe.as_stored(),
             "tp": [placement.tp_size, placement.tp_rank],
             # The experts themselves, not the EP rank: ranks that hold the same ones share an entry.
             "slots": slots[:1] if all(row == slots[0] for row in slots) else slots,
@@ -82,11 +78,11 @@ class Identity:
 
     @cached_property
     def planned(self) -> dict[str, LazyTensor]:
-        """Straight from the source."""
+        """The parameters as computed from the source, with no cache."""
         return fastdeploy.tensors(self.share, self.recipe)
 
     def record(self, hashes: Mapping[str, Mapping[Range, str]]) -> dict[str, Any]:
-        """The source, given the hash of each range that was read from it."""
+        """The manifest's `source`, given the hash of each range that was read."""
         files = {
             name: {"ranges": [n for span in sorted(ranges) for n in span], "hash": _combined(ranges)}
             for name, ranges in hashes.items()
@@ -104,32 +100,40 @@ class Identity:
 
     def holds(self, name: str, known: Mapping[str, Any]) -> bool:
         """Whether a file's recorded ranges still have their hash."""
-        ranges = list(zip(known["ranges"][::2], known["ranges"][1::2], strict=True))
-        return bool(_combined(_hash_ranges(self.files[name], ranges)) == known["hash"])
+        file, hashes = self.files[name], dict[Range, str]()
+        ranges = zip(known["ranges"][::2], known["ranges"][1::2], strict=True)
+        views = ((span, View(file, span[0], span[1:], BYTE)) for span in ranges if sum(span) <= file.size)
 
-    def looks(self, names: Iterable[str], *, anew: bool = False) -> dict[str, Look]:
+        def finish(batch: Batch[Range]) -> None:
+            hashes.update(zip(batch.keys, map(hash_bytes, batch.arrays), strict=True))
+
+        with Filler() as filler:
+            Pipeline(views, filler, finish=finish).run()
+        return bool(_combined(hashes) == known["hash"])
+
+    def file_states(self, names: Iterable[str], *, anew: bool = False) -> dict[str, FileState]:
         """The sample is taken once, unless it is asked for `anew`."""
         if anew or self._sample is None:
             self._sample = hash_json([path_text(self.folder), sample(self._inputs)])
         stats = {name: _stat(self.files[name]) for name in names}
-        return {n: Look(s.st_ino, (s.st_size, s.st_mtime_ns, s.st_ctime_ns, self._sample)) for n, s in stats.items()}
+        return {
+            name: FileState(stat.st_ino, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, self._sample))
+            for name, stat in stats.items()
+        }
 
-    def settled_looks(self, names: Collection[str]) -> dict[str, Look]:
-        """Taken once any further write would change them: file times move in ticks, of up to two seconds."""
+    def settled_states(self, names: Collection[str]) -> dict[str, FileState]:
+        """File times move in ticks of up to two seconds. This waits out the tick, so that any later write shows."""
         for name in names:
             changed = _stat(self.files[name]).st_ctime_ns
             tick = 0.012 if changed % 10**9 else 2.0
             time.sleep(min(tick, max(0.0, tick - (time.time_ns() - changed) / 1e9)))
-        return self.looks(names, anew=True)
+        return self.file_states(names, anew=True)
 
     @cached_property
     def files(self) -> dict[str, File]:
         """By path from the model's folder. A manifest's names are only ever looked up here."""
         found = {file for file, _ in file_views(self.share.checkpoint.values())}
-        return {self._name(file): file for file in found}
-
-    def _name(self, file: File) -> str:
-        return _escaped(os.path.relpath(file.path, self.folder))
+        return {_escaped(os.path.relpath(file.path, self.folder)): file for file in found}
 
     @cached_property
     def _inputs(self) -> dict[str, LazyTensor]:
@@ -160,12 +164,12 @@ class Identity:
         return hash_value(sorted(rows, key=lambda row: row[0]))
 
 
-class Recorder:
-    """An observer of reads that hashes each while it is in the CPU's cache, so that a build reads its source once."""
+class SourceRecorder:
+    """Hashes each read of the source while it is in the CPU's cache, so that a build reads its source only once."""
 
     def __init__(self, identity: Identity) -> None:
         self._identity = identity
-        self._looks = identity.settled_looks(identity.files)
+        self._states = identity.settled_states(identity.files)
         # By path, since whoever loads may have opened the files again.
         self._hashes: dict[Path, dict[Range, str]] = {file.path: {} for file in identity.files.values()}
 
@@ -181,11 +185,11 @@ class Recorder:
         """The source's record, and the stamps for which it holds."""
         identity = self._identity
         hashes = {name: self._hashes[file.path] for name, file in identity.files.items() if self._hashes[file.path]}
-        looks = identity.looks(hashes, anew=True)
-        if any(look.state != self._looks[name].state for name, look in looks.items()):
+        states = identity.file_states(hashes, anew=True)
+        if any(state.content != self._states[name].content for name, state in states.items()):
             raise LoaderError(f"the checkpoint in {identity.folder} changed while it was being read; try again")
         source = identity.record(hashes)
-        return source, list(stamps_of(source, looks).values())
+        return source, list(stamps_of(source, states).values())
 
 
 def _stat(file: File) -> os.stat_result:
@@ -199,15 +203,3 @@ def _escaped(text: str) -> str:
 
 def _combined(ranges: Mapping[Range, str]) -> str:
     return hash_value(sorted(ranges.items()))
-
-
-def _hash_ranges(file: File, ranges: Collection[Range]) -> dict[Range, str]:
-    hashes: dict[Range, str] = {}
-
-    def finish(batch: Batch[Range]) -> None:
-        hashes.update(zip(batch.keys, map(hash_bytes, batch.arrays), strict=True))
-
-    views = ((span, View(file, span[0], span[1:], BYTE)) for span in ranges if sum(span) <= file.size)
-    with Filler() as filler:
-        Pipeline(views, filler, finish=finish).run()
-    return hashes

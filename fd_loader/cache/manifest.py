@@ -57,7 +57,7 @@ def version_of(manifest: Manifest) -> int:
 
 
 def check(manifest: Manifest, stored: Mapping[str, LazyTensor]) -> None:
-    """Look up all that is used later. A malformed value raises whatever using it does."""
+    """Check every value that is used later. A malformed one may raise a built-in error, such as `TypeError`."""
     described = manifest["tensors"]
     if signature(stored) != {name: (t["dtype"], tuple(t["shape"])) for name, t in described.items()}:
         raise LoaderError("its files do not hold the tensors of its manifest")
@@ -73,7 +73,7 @@ def check(manifest: Manifest, stored: Mapping[str, LazyTensor]) -> None:
     for row in options["slots"]:
         _counts(row)
     _require(options["recipe"], dense=text, experts=text, dtype=str, machete=text, kv_cache=text, foreign=str)
-    recipe, _ = request_of(manifest)
+    _, recipe = built_for(manifest)
     known = recipe.dtype in FLOATS and {recipe.dense, recipe.experts} <= {None, *METHODS}
     if not known or not all(isinstance(pattern, str) for pattern in recipe.skipped):
         raise ValueError("its recipe is none that we know")
@@ -91,9 +91,8 @@ def check_source(source: Mapping[str, Any]) -> None:
             raise ValueError("a range has no length")
 
 
-def request_of(manifest: Manifest) -> tuple[Recipe, Placement]:
-    recipe = manifest["options"]["recipe"]
-    return Recipe(**{**recipe, "skipped": tuple(recipe["skipped"])}), Placement(**manifest["placement"])
+def built_for(manifest: Manifest) -> tuple[Placement, Recipe]:
+    return Placement(**manifest["placement"]), Recipe.from_stored(manifest["options"]["recipe"])
 
 
 def signature(tensors: Mapping[str, LazyTensor]) -> dict[str, tuple[str, tuple[int, ...]]]:

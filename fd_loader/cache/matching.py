@@ -1,4 +1,4 @@
-"""Whether an entry holds what is asked for, by the cheapest evidence that settles it.
+"""Whether an entry holds what is asked for. The cheapest check that can decide is the one that is run.
 
 | Evidence | Cost | When |
 | --- | --- | --- |
@@ -17,19 +17,11 @@ from typing import Any
 
 import numpy as np
 
+from fd_loader.cache import stamps
 from fd_loader.cache.code_hash import our_code
 from fd_loader.cache.entry import Entry
-from fd_loader.cache.identity import Identity, Recorder, stamps_of
+from fd_loader.cache.identity import Identity, SourceRecorder, stamps_of
 from fd_loader.cache.manifest import signature
-from fd_loader.cache.stamps import (
-    add_engine,
-    add_stamps,
-    add_vouched,
-    read_engines,
-    read_stamps,
-    read_vouched,
-    revoke_stamps,
-)
 from fd_loader.checkpoint.order import in_order
 from fd_loader.errors import LoaderError, listing
 from fd_loader.host.memory import raw
@@ -42,24 +34,33 @@ from fd_loader.tensor.lazy import LazyTensor, View
 log = logging.getLogger(__name__)
 
 
-def difference(entry: Entry, identity: Identity, *, rehash: bool = False) -> str | None:
-    """Why the entry is not this content, or None if it is. With `rehash`, no stamp is taken on trust."""
-    engines = read_engines(entry) if identity.engine else set()
+class StaleError(LoaderError):
+    """An entry that does not hold the content that is asked for."""
+
+
+class UnconfirmedError(StaleError):
+    """An entry that may hold it, but only a server that has loaded the checkpoint can tell."""
+
+
+def check_entry(entry: Entry, identity: Identity, *, rehash: bool = False) -> None:
+    """Raise `StaleError` unless the entry holds this content. With `rehash`, stamped files are hashed too."""
+    engines = stamps.read_engines(entry) if identity.engine else set()
     if engines and identity.engine not in engines:
-        identity.doubted.add(entry.path)
-        return f"it is known to suit {min(engines)}, and this is {identity.engine}, which may pack weights differently"
+        raise UnconfirmedError(
+            f"it is known to suit {min(engines)}, and this is {identity.engine}, which may pack weights differently"
+        )
     if (source := _known_source(entry, identity)) is None:
-        found = _vouch(entry, identity)
-    elif not (found := identity.header_difference(source)):
-        doubtful = list(source["files"]) if rehash else _unstamped(entry, identity, source)
-        found = _hash_again(entry, identity, source, doubtful) if doubtful else None
-    if identity.engine and not engines and not found:
-        add_engine(entry, identity.engine)
-    return found
+        _confirm_by_building(entry, identity)
+    elif difference := identity.header_difference(source):
+        raise StaleError(difference)
+    elif names := list(source["files"]) if rehash else _unstamped(entry, identity, source):
+        _hash_again(entry, identity, source, names)
+    if identity.engine and not engines:
+        stamps.add_engine(entry, identity.engine)
 
 
-def confirm(
-    path: Path, identity: Identity, parameters: Mapping[str, LazyTensor], loaded: Recorder, threads: int | None
+def confirm_by_server(
+    path: Path, identity: Identity, parameters: Mapping[str, LazyTensor], loaded: SourceRecorder, threads: int | None
 ) -> bool:
     """Whether a server that loaded the checkpoint holds just what the entry does. If so, it is a hit from now on."""
     assert identity.engine
@@ -69,10 +70,8 @@ def confirm(
             _compare(entry, parameters, filler, threads)
     except LoaderError:
         return False
-    source, stamps = loaded.finish()
-    add_vouched(entry, identity.engine, source)
-    add_stamps(entry.path, stamps)
-    add_engine(entry, identity.engine)
+    stamps.add_confirmed_source(entry, identity.engine, *loaded.finish())
+    stamps.add_engine(entry, identity.engine)
     return True
 
 
@@ -83,53 +82,47 @@ def is_stamped(entry: Entry, identity: Identity) -> bool:
 
 
 def _known_source(entry: Entry, identity: Identity) -> Any:
-    """The record of a source that is known to give the entry's bytes here, or None."""
-    if identity.engine and (confirmed := read_vouched(entry, identity.engine)):
+    """The record of a source that is known to give the entry's bytes with this code and engine, or None."""
+    if identity.engine and (confirmed := stamps.read_confirmed_source(entry, identity.engine)):
         return confirmed
-    alike = entry.code == our_code() and (not entry.saved_live or entry.engine == identity.engine)
-    return entry.source if alike else read_vouched(entry, None)
+    same_maker = entry.manifest.get("code") == our_code() and (not entry.saved_live or entry.engine == identity.engine)
+    return entry.source if same_maker else stamps.read_confirmed_source(entry, None)
 
 
 def _unstamped(entry: Entry, identity: Identity, source: Mapping[str, Any]) -> list[str]:
-    known = read_stamps(entry.path)
-    return [name for name, stamp in stamps_of(source, identity.looks(source["files"])).items() if stamp not in known]
+    known, current = stamps.read_stamps(entry.path), stamps_of(source, identity.file_states(source["files"]))
+    return [name for name, stamp in current.items() if stamp not in known]
 
 
-def _hash_again(entry: Entry, identity: Identity, source: Mapping[str, Any], names: Collection[str]) -> str | None:
+def _hash_again(entry: Entry, identity: Identity, source: Mapping[str, Any], names: Collection[str]) -> None:
     size = sum(sum(source["files"][name]["ranges"][1::2]) for name in names)
     log.info("hashing %d bytes of the source, in %s, to check %s", size, listing(names, 3), entry.path)
-    before = identity.settled_looks(names)
-    stamps, known = stamps_of(source, before), read_stamps(entry.path)
+    before = identity.settled_states(names)
+    current, known = stamps_of(source, before), stamps.read_stamps(entry.path)
     for name in names:
         if not identity.holds(name, source["files"][name]):
-            if stamps[name] in known:  # the change escaped both the stat and the sample
-                revoke_stamps(entry.path, [stamps[name]])
-            return f"the weights in {name} differ"
-    after = identity.looks(names, anew=True)
-    if unsteady := [name for name in names if before[name].state != after[name].state]:
-        return f"{listing(unsteady)} changed while it was being hashed"
-    if not known.issuperset(stamps.values()):
-        add_stamps(entry.path, stamps.values())
-    return None
+            if current[name] in known:  # the change escaped both the stat and the sample
+                stamps.revoke_stamps(entry.path, [current[name]])
+            raise StaleError(f"the weights in {name} differ")
+    after = identity.file_states(names, anew=True)
+    if changed := [name for name in names if before[name].content != after[name].content]:
+        raise StaleError(f"{listing(changed)} changed while it was being hashed")
+    if not known.issuperset(current.values()):
+        stamps.add_stamps(entry.path, current.values())
 
 
-def _vouch(entry: Entry, identity: Identity) -> str | None:
-    """Other code may have read other parts of the source, or made other bytes of them, so its record proves nothing."""
-    maker = "a server" if entry.saved_live else "another release of fd_loader"
+def _confirm_by_building(entry: Entry, identity: Identity) -> None:
+    """Compare the entry with what this code makes. Other code may have read or converted the source otherwise."""
+    maker, fault = ("a server", UnconfirmedError) if entry.saved_live else ("another release of fd_loader", StaleError)
     try:
         _compare_signatures(entry, identity.planned)
         log.info("hashing the source and comparing all of %s with it, once, since %s wrote it", entry.path, maker)
-        with Filler(recorder := Recorder(identity)) as filler:
+        with Filler(recorder := SourceRecorder(identity)) as filler:
             filler.expect(identity.planned.values())
             _compare(entry, identity.planned, filler)
-        source, stamps = recorder.finish()
+        stamps.add_confirmed_source(entry, None, *recorder.finish())
     except LoaderError as error:
-        if entry.saved_live:
-            identity.doubted.add(entry.path)
-        return f"{maker} wrote it, and it is not what this release makes of the checkpoint: {error}"
-    add_vouched(entry, None, source)
-    add_stamps(entry.path, stamps)
-    return None
+        raise fault(f"{maker} wrote it, and it is not what this release makes of the checkpoint: {error}") from None
 
 
 def _compare_signatures(entry: Entry, tensors: Mapping[str, LazyTensor]) -> None:
@@ -138,7 +131,7 @@ def _compare_signatures(entry: Entry, tensors: Mapping[str, LazyTensor]) -> None
 
 
 def _compare(entry: Entry, tensors: Mapping[str, LazyTensor], filler: Filler, threads: int | None = None) -> None:
-    """By bytes, since the entry's checksums are of blocks that need not be our slabs. Stops at the first difference."""
+    """Raise at the first byte that differs. The entry's checksums are of no use: its blocks need not be our slabs."""
 
     def located() -> Iterator[tuple[tuple[str, int], LazyTensor]]:
         for name, tensor in in_order(tensors):

@@ -27,11 +27,11 @@ log = logging.getLogger(__name__)
 _STAMPS = "stamps.json"
 _REVOKED = "not "
 _ENGINE = "engine "
-_MOST = 20_000
+_MOST_STAMPS = 20_000
 
 
 def read_stamps(entry: Path) -> set[str]:
-    stamps = {stamp for listed in _read(entry, _STAMPS) for stamp in _texts(listed)}
+    stamps = set(_listed(entry))
     return {stamp for stamp in stamps if _REVOKED + stamp not in stamps}
 
 
@@ -40,7 +40,7 @@ def add_stamps(entry: Path, stamps: Collection[str]) -> None:
 
 
 def revoke_stamps(entry: Path, stamps: Collection[str]) -> None:
-    """They are contradicted rather than deleted, since they may lie in a cache that is read-only."""
+    """Each gets a second stamp that cancels it, since the first may lie in a cache that is read-only."""
     _replace(entry, stamps, [_REVOKED + stamp for stamp in stamps])
 
 
@@ -54,42 +54,45 @@ def add_engine(entry: Entry, engine: str) -> None:
     add_stamps(entry.path, [_ENGINE + engine])
 
 
-def read_vouched(entry: Entry, engine: str | None) -> Any:
+def read_confirmed_source(entry: Entry, engine: str | None) -> Any:
     """The source from which our code has been seen to make the entry's bytes, alone or with an engine; or None."""
-    for note in _read(entry.path, f"source-{_maker(engine)}.json"):
+    for note in _read(entry.path, f"source-{_maker_hash(engine)}.json"):
         with suppress(LookupError, TypeError, ValueError, AttributeError):
-            if note["checksum"] == _seal(entry, engine, note["source"]):
+            if note["checksum"] == _checksum(entry, engine, note["source"]):
                 check_source(note["source"])
                 return note["source"]
     return None
 
 
-def add_vouched(entry: Entry, engine: str | None, source: Mapping[str, Any]) -> None:
-    _write(entry.path, f"source-{_maker(engine)}.json", {"source": source, "checksum": _seal(entry, engine, source)})
+def add_confirmed_source(entry: Entry, engine: str | None, source: Mapping[str, Any], stamps: Collection[str]) -> None:
+    note = {"source": source, "checksum": _checksum(entry, engine, source)}
+    _write(entry.path, f"source-{_maker_hash(engine)}.json", note)
+    add_stamps(entry.path, stamps)
 
 
-def _maker(engine: str | None) -> str:
+def _maker_hash(engine: str | None) -> str:
     return hash_value([our_code(), engine])[:16]
 
 
-def _seal(entry: Entry, engine: str | None, source: Mapping[str, Any]) -> str:
-    return hash_value([entry.manifest["checksum"], _maker(engine), source])
+def _checksum(entry: Entry, engine: str | None, source: Mapping[str, Any]) -> str:
+    return hash_value([entry.manifest["checksum"], _maker_hash(engine), source])
 
 
 def _replace(entry: Path, old: Collection[str], new: Collection[str]) -> None:
     """The newest come first, and the oldest are dropped."""
-    known = [stamp for listed in _read(entry, _STAMPS) for stamp in _texts(listed)]
     unwanted = set(old)
-    _write(entry, _STAMPS, [stamp for stamp in dict.fromkeys([*new, *known]) if stamp not in unwanted][:_MOST])
+    stamps = [stamp for stamp in dict.fromkeys([*new, *_listed(entry)]) if stamp not in unwanted]
+    _write(entry, _STAMPS, stamps[:_MOST_STAMPS])
 
 
-def _texts(listed: object) -> list[str]:
-    """Ours are in ASCII, and other text might not survive being written back."""
-    return [text for text in listed if isinstance(text, str) and text.isascii()] if isinstance(listed, list) else []
+def _listed(entry: Path) -> list[str]:
+    """Our stamps are in ASCII. Other text is left out, since it might not survive being written back."""
+    lists = [found for found in _read(entry, _STAMPS) if isinstance(found, list)]
+    return [text for found in lists for text in found if isinstance(text, str) and text.isascii()]
 
 
 def _read(entry: Path, name: str) -> Iterator[Any]:
-    for folder in (entry, *(spare / entry.name for spare in _spare_folders() if _is_private(spare))):
+    for folder in (entry, *(fallback / entry.name for fallback in _fallback_folders() if _is_private(fallback))):
         with suppress(LoaderError):
             yield read_json(folder / name)
 
@@ -98,12 +101,12 @@ def _write(entry: Path, name: str, value: object) -> None:
     data = orjson.dumps(value)
     with suppress(OSError):
         return _publish(entry / name, data)
-    for spare in _spare_folders():
+    for fallback in _fallback_folders():
         with suppress(OSError):
-            spare.mkdir(0o700, parents=True, exist_ok=True)
-            if _is_private(spare):
-                (spare / entry.name).mkdir(exist_ok=True)
-                return _publish(spare / entry.name / name, data)
+            fallback.mkdir(0o700, parents=True, exist_ok=True)
+            if _is_private(fallback):
+                (fallback / entry.name).mkdir(exist_ok=True)
+                return _publish(fallback / entry.name / name, data)
     log.warning("the check of %s will be repeated at every start; set XDG_CACHE_HOME to a writable folder", entry)
 
 
@@ -116,8 +119,8 @@ def _publish(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _spare_folders() -> list[Path]:
-    """A container's user often has no home."""
+def _fallback_folders() -> list[Path]:
+    """The temporary folder is one of them, since a container's user often has no home."""
     homes = [os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), os.environ.get("TMPDIR") or "/tmp"]
     return [Path(home, f"fd_loader-{os.geteuid()}") for home in homes if os.path.isabs(home)]
 

@@ -6,27 +6,27 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fd_loader.cache.entry import MANIFEST, DamagedError, Entry, NewerFormatError, UnreadableError
-from fd_loader.cache.entry_writing import write_entry
-from fd_loader.cache.identity import Identity, Recorder, path_text
+from fd_loader.cache.entry import MANIFEST, Entry, UnreadableError
+from fd_loader.cache.identity import Identity, path_text
 from fd_loader.cache.locking import Lock, locking
-from fd_loader.cache.matching import difference, is_stamped
-from fd_loader.cache.receipts import RECEIPT, tag_of, write_receipt
+from fd_loader.checkpoint.hashing import hash_value
 from fd_loader.checkpoint.reading import PathLike
-from fd_loader.errors import LoaderError, WriteError
-from fd_loader.host.progress import Progress, reporting
+from fd_loader.errors import WriteError
+from fd_loader.storage.files import opened
 from fd_loader.storage.writer import check_space, publishing
-from fd_loader.tensor.lazy import LazyTensor
 
 _VARIABLE = "FD_LOADER_CACHE_DIR"
 
 # entry-<key of the options>-<random>: models with equal options can share a folder, and no entry is ever overwritten.
 _ENTRY = re.compile(r"entry-([0-9a-f]{20})-[0-9a-f]{8}")
 _REMAINS = re.compile(rf"\.{_ENTRY.pattern}\.[0-9a-f]{{12}}\.partial")
+# A receipt outlives its entry, and so shows that one was deleted. The entries that are left cannot show that, since a
+# node's cache may rightly hold only its own ranks. Its name has the key and a hash of the model's path.
+_RECEIPT = re.compile(r"entry-([0-9a-f]{20})-([0-9a-f]{8})\.txt")
 _OUR_FILES = re.compile(
     r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|manifest\.json|(stamps|source-[0-9a-f]{16})\.json(\.\w+)?"
 )
@@ -34,8 +34,6 @@ _ABANDONED = 3600  # seconds without a write, after which a build counts as dead
 
 
 class Store:
-    NO_ENTRY = "there is no entry for this rank and these options"
-
     def __init__(self, model: Path, directory: PathLike | None = None) -> None:
         chosen = directory or os.environ.get(_VARIABLE)
         self.folder = Path(chosen).expanduser() if chosen else model / ".cache" / "fd_loader"
@@ -47,26 +45,8 @@ class Store:
 
     def receipts(self, model: Path) -> list[Path]:
         """One for each key under which an entry was published for this model, and not pruned."""
-        found = filter(None, map(RECEIPT.fullmatch, self._names()))
-        return [self.folder / name[0] for name in found if self._private or name[2] == tag_of(model)]
-
-    def find(self, identity: Identity) -> Entry | str:
-        """The entry that holds this content, or else the reason for the miss."""
-        reason = self.NO_ENTRY
-        candidates = []
-        for path in self.paths(identity.key):
-            try:
-                candidates.append(Entry.open(path))
-            except (DamagedError, NewerFormatError, UnreadableError) as error:
-                reason = str(error)
-        if len(candidates) > 1:
-            # Its own entry comes last, since that one's reason is the one to report; but a stamped one comes first.
-            candidates.sort(key=lambda entry: (not is_stamped(entry, identity), self.belongs(entry, identity.folder)))
-        for entry in candidates:
-            if not (found := identity.misses.get(entry.path) or difference(entry, identity)):
-                return entry
-            reason = identity.misses[entry.path] = found
-        return reason
+        found = filter(None, map(_RECEIPT.fullmatch, self._names()))
+        return [self.folder / name[0] for name in found if self._private or name[2] == _model_tag(model)]
 
     @contextmanager
     def locked(self, key: str, *, wait: bool = True) -> Iterator[bool]:
@@ -75,7 +55,7 @@ class Store:
         Where the file system has no locks they always are. Two processes may then build at once, each its own copy.
         """
         with ExitStack() as resources:
-            with self._writing():
+            with self.writing():
                 self.folder.mkdir(parents=True, exist_ok=True)
                 lock = resources.enter_context(locking(self.folder / f"entry-{key}.lock", wait=wait))
                 for path in self._folders(_REMAINS, key) + list(filter(_lacks_manifest, self._folders(_ENTRY, key))):
@@ -83,44 +63,23 @@ class Store:
                         remove(path)
             yield lock is not Lock.BUSY
 
-    def put(
-        self,
-        identity: Identity,
-        tensors: Mapping[str, LazyTensor],
-        *,
-        loaded: Recorder | None = None,
-        threads: int | None = None,
-        progress: Progress = None,
-    ) -> Entry:
-        """Publish a new entry in place of this model's outdated ones. The caller holds the key's lock."""
-        size = sum(tensor.nbytes for tensor in tensors.values())
-        path = self.folder / f"entry-{identity.key}-{uuid.uuid4().hex[:8]}"
-        with self._writing():
-            self._remove_superseded(identity)
+    @contextmanager
+    def publishing(self, identity: Identity, size: int) -> Iterator[tuple[Path, Path]]:
+        """A hidden folder to write an entry in, and the path that it gets when complete. The caller holds the lock."""
+        path, rank = self.folder / f"entry-{identity.key}-{uuid.uuid4().hex[:8]}", identity.share.placement
+        experts = f", EP rank {rank.ep_rank} of {rank.ep_size}" * (rank.ep_size > 1)
+        text = f"TP rank {rank.tp_rank} of {rank.tp_size}{experts}, {identity.recipe}{', draft' * rank.draft}\n"
+        receipt = self.folder / f"entry-{identity.key}-{_model_tag(identity.folder)}.txt"
+        with self.writing():
             check_space(self.folder, size)
-            with publishing(path) as stage, reporting(progress, "Building the cache", size) as advance:
-                write_entry(stage, identity, tensors, advance, loaded=loaded, threads=threads)
-            write_receipt(self.folder, identity)
-        return Entry.open(path)
+            with publishing(path) as stage:
+                yield stage, path
+            if not receipt.exists():  # it may be another user's
+                receipt.write_text(text)
 
-    def belongs(self, entry: Entry, model: Path) -> bool:
+    def owns(self, entry: Entry, model: Path) -> bool:
         """Whether the entry is this model's to replace, and not that of another which shares the folder."""
         return self._private or entry.source["path"] == path_text(model)
-
-    def make_room(self, identity: Identity) -> None:
-        """Remove what a build would replace, so that free space can be judged ahead."""
-        with self.locked(identity.key, wait=False) as held, self._writing():
-            if held and not isinstance(self.find(identity), Entry):
-                self._remove_superseded(identity)
-
-    def require_space(self, size: int) -> None:
-        with self._writing():
-            check_space(self.folder, size)
-
-    def drop(self, path: Path) -> None:
-        """Remove a damaged entry if the folder allows. Whoever is reading it meets the damage too, and recovers."""
-        with suppress(OSError):
-            remove(path)
 
     def clear_remains(self) -> None:
         """Remove what killed builds left. Running builds are left alone."""
@@ -140,17 +99,8 @@ class Store:
         named = [self.folder / name for name in self._names() if (m := pattern.fullmatch(name)) and key in (None, m[1])]
         return [path for path in named if not os.path.islink(path) and not os.path.isfile(path)]
 
-    def _remove_superseded(self, identity: Identity) -> None:
-        for path in self.paths(identity.key):
-            try:
-                superseded = self.belongs(Entry.open(path), identity.folder) and path in identity.misses
-            except LoaderError as error:
-                superseded = isinstance(error, DamagedError)
-            if superseded:
-                remove(path)
-
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         try:
             yield
         except (OSError, WriteError) as error:
@@ -161,6 +111,15 @@ class Store:
 
 def key_of(path: Path) -> str:
     return path.name.split("-")[1]
+
+
+def read_receipt(path: Path) -> str:
+    with opened(path) as (_, stream):
+        return stream.read(200).decode(errors="replace").strip()
+
+
+def _model_tag(model: Path) -> str:
+    return hash_value(path_text(model))[:8]
 
 
 def _lacks_manifest(entry: Path) -> bool:

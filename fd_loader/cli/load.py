@@ -9,7 +9,8 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from fd_loader.cache import CachedTensors, Request
+from fd_loader.cache import CachedTensors
+from fd_loader.cache.rank_cache import RankCache
 from fd_loader.checkpoint.rank_inputs import rank_inputs
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.cli.options import (
@@ -18,9 +19,9 @@ from fd_loader.cli.options import (
     add_command,
     add_parallelism,
     add_server,
+    cache_of,
     count,
     own_ranks,
-    request_of,
 )
 from fd_loader.cli.output import print_json, print_table, size
 from fd_loader.layouts import checkpoint as layout
@@ -29,7 +30,7 @@ from fd_loader.placement import Placement
 from fd_loader.planning.share import Share, share_of
 from fd_loader.tensor.lazy import LazyTensor
 
-_Plan = Mapping[str, LazyTensor] | Request
+_Plan = Mapping[str, LazyTensor] | RankCache
 
 
 def register(commands: Commands) -> None:
@@ -67,15 +68,15 @@ def run(options: argparse.Namespace) -> None:
 
 def _plan(options: argparse.Namespace, checkpoint: Checkpoint, placement: Placement) -> tuple[Share, _Plan]:
     if options.quantization:
-        request = request_of(options, checkpoint, placement)
-        return request.identity.share, request
+        cache = cache_of(options, checkpoint, placement)
+        return cache.identity.share, cache
     share = share_of(rank_inputs(checkpoint, placement))
     return share, layout.tensors(share, dtype=options.dtype)
 
 
 def _measure(plan: _Plan, framework: str, threads: int | None) -> dict[str, Any]:
     """Stream the tensors and drop them, as a server does once each is on its device."""
-    tensors = CachedTensors(plan, threads) if isinstance(plan, Request) else plan
+    tensors = CachedTensors(plan, threads) if isinstance(plan, RankCache) else plan
     requests: list[int] = []
     pairs = stream(
         tensors, framework=framework, threads=threads, observer=lambda _, __, data: requests.append(len(data))

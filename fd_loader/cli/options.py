@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fd_loader.cache import Request
+from fd_loader.cache.rank_cache import RankCache
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.errors import LoaderError
 from fd_loader.formats.jsonfile import read_json
-from fd_loader.launch import Claim, check_claims, claim, together
+from fd_loader.launch import Claim, agreed, claim
 from fd_loader.placement import MOST_RANKS, Placement, launched
 from fd_loader.planning.share import Share
 from fd_loader.quantize.recipe import METHODS, Recipe
@@ -71,7 +71,7 @@ def checkpoint_of(options: argparse.Namespace) -> Checkpoint:
     return open_checkpoint(options.model, revision=options.revision)
 
 
-def request_of(options: argparse.Namespace, checkpoint: Checkpoint, placement: Placement) -> Request:
+def cache_of(options: argparse.Namespace, checkpoint: Checkpoint, placement: Placement) -> RankCache:
     recipe = Recipe.of(
         checkpoint.config,
         options.quantization,
@@ -81,7 +81,7 @@ def request_of(options: argparse.Namespace, checkpoint: Checkpoint, placement: P
         lm_head_fp32=options.lm_head_fp32,
         moe_gate_fp32=options.moe_gate_fp32,
     )
-    return Request(checkpoint, placement, recipe, options.cache_dir)
+    return RankCache(checkpoint, placement, recipe, options.cache_dir)
 
 
 def placements_of(options: argparse.Namespace) -> dict[int, Placement]:
@@ -124,9 +124,7 @@ def own_ranks(
         shares = [share for share, _ in prepared.values()]
         return {rank: result for rank, (_, result) in prepared.items()}, claim(checkpoint, shares)
 
-    results, claims = together(step)
-    check_claims(claims, coverage=not options.ranks)
-    return results
+    return agreed(step, coverage=not options.ranks)
 
 
 def _ranks(text: str) -> list[int]:

@@ -18,7 +18,7 @@ from fd_loader.loading.paddle_tensors import download, materialize
 from fd_loader.plugin.live_experts import is_moe, live_range
 from fd_loader.plugin.live_parameters import own_parameters
 
-REFUSALS = (AssertionError, IndexError, RuntimeError, ValueError)
+LAYER_ERRORS = (AssertionError, IndexError, RuntimeError, ValueError)
 """What FastDeploy's layers and Paddle raise for a tensor that is empty or does not fit."""
 
 _FUSED = ({"q", "k", "v"}, {"gate", "up"}, {"q_a", "kv_a"})
@@ -80,7 +80,7 @@ class Audit:
         try:
             with self.watching(skip_initializers):
                 self._model.load_weights(following())
-        except REFUSALS as error:
+        except LAYER_ERRORS as error:
             if held:
                 raise LoaderError(f"{type(self._model).__name__} cannot take {held}: {error}") from error
             if not isinstance(error, LoaderError):  # such as a head that is tied to an empty embedding
@@ -93,7 +93,7 @@ class Audit:
         """Run what derives the remaining parameters, and raise unless all are then complete."""
         try:
             final_pass()
-        except REFUSALS:
+        except LAYER_ERRORS:
             self._check(final=True)
             raise
         self._check(final=True)

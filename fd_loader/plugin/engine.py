@@ -35,12 +35,12 @@ def engine_name() -> str:
 
 def as_packed_here(recipe: Recipe) -> Recipe:
     """If this Paddle orders its codes otherwise than we do, a recipe that no entry built by us has."""
-    methods = [] if recipe.foreign else sorted(OUR_PACKING.keys() & {recipe.dense, recipe.experts})
+    methods = [] if recipe.unsupported else sorted(OUR_PACKING.keys() & {recipe.dense, recipe.experts})
     other = [f"{method} ({found[:12]})" for method in methods if (found := _packing(method)) != OUR_PACKING[method]]
     if not other:
         return recipe
     log.warning("this Paddle packs %s otherwise than `cache build`, whose entries are not used", " and ".join(other))
-    return replace(recipe, foreign=f"Paddle's own packing of {' and '.join(other)}")
+    return replace(recipe, unsupported=f"Paddle's own packing of {' and '.join(other)}")
 
 
 def probe(method: str) -> Array:

@@ -22,7 +22,7 @@ from fd_loader.plugin.live_experts import by_slot, is_rearranged, live_range, mo
 from fd_loader.plugin.settings import is_prequantized, on_cuda
 from fd_loader.tensor.lazy import LazyTensor
 
-PROVEN = {
+TESTED_CLASSES = {
     *("Ernie4_5ForCausalLM", "Ernie4_5_ForCausalLM", "Ernie4_5_MoeForCausalLM", "Ernie4_5_MTPForCausalLM"),
     *("Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM"),
     *("DeepseekV3ForCausalLM", "Glm4MoeForCausalLM", "Glm4MTPForCausalLM"),
@@ -44,16 +44,15 @@ def feed(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Placemen
 
 def _planned(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Placement) -> Feed | None:
     """By the family's rules; None for a model that we do not know well enough, unless only they will do."""
-    proven, in_folders = type(model).__name__ in PROVEN, len(checkpoint.ranks) > 1
-    if not (proven or in_folders or is_rearranged(placement)):
+    tested, in_folders = type(model).__name__ in TESTED_CLASSES, len(checkpoint.ranks) > 1
+    if not (tested or in_folders or is_rearranged(placement)):
         return None
     share = share_of(rank_inputs(checkpoint, placement), pad_vocab=True, qkv_end_to_end=True)
-    ruled = not any(weight.lacks_rule and weight.has_matrix for weight in share.selected)
+    known = tested and not any(weight.lacks_rule and weight.has_matrix for weight in share.selected)
     # FastDeploy guesses the orientation from the config. Where the shapes show otherwise, they are turned to suit it.
-    orientation = fd_config.model_config.model_format if proven and ruled and not is_prequantized(fd_config) else None
+    orientation = fd_config.model_config.model_format if known and not is_prequantized(fd_config) else None
     pre_sharded = (
-        proven
-        and ruled
+        known
         and placement.tp_size > 1
         and hasattr(fd_config.load_config, "is_pre_sharded")
         and on_cuda()
@@ -64,19 +63,19 @@ def _planned(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Plac
     if not pre_sharded and not in_folders:
         share = share_of(rank_inputs(checkpoint, replace(placement, tp_size=1, tp_rank=0)), qkv_end_to_end=True)
     weights = list(share.weights)
-    if proven and share.tied and not placement.draft and not getattr(model, "tie_word_embeddings", False):
+    if tested and share.tied and not placement.draft and not getattr(model, "tie_word_embeddings", False):
         weights.append(share.tied_head())
     if not pre_sharded and in_folders:
         weights = [_repeated(weight, share) for weight in weights]
-    if stacked := proven and ruled and any(map(is_stack, weights)):
-        weights = [expert for weight in weights for expert in _apart(weight, share)]
+    if stacked := known and any(map(is_stack, weights)):
+        weights = [expert for weight in weights for expert in _unstacked(weight, share)]
     tensors = layout.tensors(
         share, list(by_slot(weights, share)), orientation=orientation, unfuse=pre_sharded or stacked
     )
     return Feed(tensors, pre_sharded)
 
 
-def _apart(weight: Weight, share: Share) -> Iterable[Weight]:
+def _unstacked(weight: Weight, share: Share) -> Iterable[Weight]:
     """A stack's experts under names of their own, which is the only way that FastDeploy's models take them."""
     if not is_stack(weight):
         return [weight]

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _LOADERS = "fastdeploy.model_executor.model_loader"
 _LOAD_MODEL = ["self", "fd_config"]
-_current: ContextVar[RankLoad | None] = ContextVar("start", default=None)
+_current: ContextVar[RankLoad | None] = ContextVar("rank_load", default=None)
 
 
 def install() -> None:
@@ -33,46 +33,46 @@ def install() -> None:
         v0 = import_module(f"{_LOADERS}.default_loader")
         if hasattr(v1.DefaultModelLoaderV1.load_model, "stock"):
             return
-        _expect(v1.DefaultModelLoaderV1, ["self", "model", "fd_config", "enable_cache"])
+        _check_signatures(v1.DefaultModelLoaderV1, ["self", "model", "fd_config", "enable_cache"])
         for name in ("is_weight_cache_enabled", "process_final_after_loading"):
             getattr(v1, name)
     except (ImportError, AttributeError, TypeError) as error:
         log.warning("this FastDeploy's loader is not one that we know (%s); leaving the stock loader in place", error)
         return
-    _take_v1(v1)
+    _replace_v1(v1)
     _remember_load_choice()
     if hasattr(v0, "DefaultModelLoader"):
-        _take_v0(v0, v1, v0.DefaultModelLoader)
+        _replace_v0(v0, v1, v0.DefaultModelLoader)
         return
 
     # That module's own imports fired the hook, so its class does not exist yet.
     def on_definition(cls: type) -> None:
         if cls.__module__ == v0.__name__:
-            _take_v0(v0, v1, cls)
+            _replace_v0(v0, v1, cls)
 
     v1.BaseModelLoader.__init_subclass__ = classmethod(on_definition)
 
 
-def _expect(loader: Any, load_weights: list[str]) -> None:
+def _check_signatures(loader: Any, load_weights: list[str]) -> None:
     for name, expected in (("load_model", _LOAD_MODEL), ("load_weights", load_weights)):
         if (found := list(inspect.signature(getattr(loader, name)).parameters)) != expected:
             raise TypeError(f"{loader.__name__}.{name} takes {found}")
 
 
-def _take_v1(module: Any) -> None:
+def _replace_v1(module: Any) -> None:
     loader = module.DefaultModelLoaderV1
     stock = loader.load_model
 
     @functools.wraps(stock)
     def load_model(self: Any, fd_config: Any) -> Any:
-        from fd_loader.plugin.rank_load import RankLoad, Rebuild
+        from fd_loader.plugin.rank_load import RankLoad, RebuildModel
 
         if fd_config.load_config.dynamic_load_weight:  # a trainer will send the weights
             return stock(self, fd_config)
         token = _current.set(RankLoad(fd_config, cacheable=True))
         try:
             while True:
-                with contextlib.suppress(Rebuild):
+                with contextlib.suppress(RebuildModel):
                     return stock(self, fd_config)
                 gc.collect()  # the discarded model holds device memory, and is full of cycles
                 self.clean_memory_fragments()
@@ -80,16 +80,16 @@ def _take_v1(module: Any) -> None:
             _current.reset(token)
 
     def is_weight_cache_enabled(fd_config: Any) -> tuple[bool, None, contextlib.AbstractContextManager[None]]:
-        start = _current.get()
-        if start and start.is_hit:
-            return True, None, start.verdict.building()
+        load = _current.get()
+        if load and load.is_hit:
+            return True, None, load.cache.building()
         return False, None, contextlib.nullcontext()
 
     def load_weights(self: Any, model: Any, fd_config: Any, enable_cache: bool = False) -> None:
         from fd_loader.plugin.rank_load import RankLoad
 
-        start = _current.get() or RankLoad(fd_config, cacheable=False)
-        start.load_v1(model, module.process_final_after_loading)
+        load = _current.get() or RankLoad(fd_config, cacheable=False)
+        load.load_v1(model, module.process_final_after_loading)
         self.clean_memory_fragments()
 
     load_model.stock = stock  # type: ignore[attr-defined]
@@ -97,9 +97,9 @@ def _take_v1(module: Any) -> None:
     module.is_weight_cache_enabled = is_weight_cache_enabled
 
 
-def _take_v0(module: Any, v1: Any, loader: Any) -> None:
+def _replace_v0(module: Any, v1: Any, loader: Any) -> None:
     try:
-        _expect(loader, ["self", "model", "fd_config", "architectures"])
+        _check_signatures(loader, ["self", "model", "fd_config", "architectures"])
     except (AttributeError, TypeError) as error:
         log.warning("this FastDeploy's v0 loader is not one that we know (%s); leaving it in place", error)
         return
@@ -107,7 +107,7 @@ def _take_v0(module: Any, v1: Any, loader: Any) -> None:
 
     @functools.wraps(stock)
     def load_model(self: Any, fd_config: Any) -> Any:
-        if _here_for_rank_folders(fd_config):
+        if _on_v0_only_for_rank_folders(fd_config):
             fd_config.load_config.load_choices = "default_v1"
             return v1.DefaultModelLoaderV1(fd_config.load_config).load_model(fd_config)
         return stock(self, fd_config)
@@ -138,9 +138,9 @@ def _remember_load_choice() -> None:
     config.__init__ = remembering
 
 
-def _here_for_rank_folders(fd_config: Any) -> bool:
+def _on_v0_only_for_rank_folders(fd_config: Any) -> bool:
     """Whether nothing but rank folders sent the worker to v0, where DeepSeek loads nothing and GLM refuses."""
-    from fd_loader.plugin.settings import is_prequantized, setting
+    from fd_loader.plugin.settings import is_prequantized, overriding, setting
 
     utils: Any = import_module("fastdeploy.model_executor.utils")
     check = getattr(utils, "is_pre_sliced_weight", None)
@@ -153,15 +153,12 @@ def _here_for_rank_folders(fd_config: Any) -> bool:
     only_v0 = is_prequantized(fd_config) and fd_config.model_config.model_format == "paddle" and not block_fp8
     if only_v0 or not family_of(config):
         return False
-    utils.is_pre_sliced_weight = lambda path: False
-    try:
+    with overriding(utils, "is_pre_sliced_weight", lambda path: False):
         return bool(utils.v1_loader_support(fd_config))
-    finally:
-        utils.is_pre_sliced_weight = check
 
 
 def _show_logs() -> None:
-    """A worker configures only FastDeploy's own loggers."""
+    """Give our logger a handler, since a worker configures only FastDeploy's own loggers."""
     logger = logging.getLogger("fd_loader")
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)

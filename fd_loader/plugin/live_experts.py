@@ -47,7 +47,7 @@ def live_placement(model: Any, placement: Placement) -> Placement:
     if not tables:
         return placement
     count = len(set(tables[0]))
-    usual = tuple(slot % count for slot in range(len(tables[0])))
+    usual = tuple(experts_in(range(len(tables[0])), [count]))
     return replace(
         placement, redundant_experts=len(usual) - count, expert_map=None if set(tables) == {usual} else tables
     )

@@ -19,7 +19,7 @@ from fd_loader.pipeline.filler import Filler
 from fd_loader.plugin.settings import setting
 from fd_loader.tensor.lazy import LazyTensor, compute, concat, from_array
 
-ABSORBED = ("k_b_proj_weight", "v_b_proj_weight")
+MLA_DERIVED = ("k_b_proj_weight", "v_b_proj_weight")
 """What MLA derives from the unquantized `kv_b_proj`, and keeps as plain attributes."""
 
 _DOWNLOAD = 32 * MiB
@@ -39,27 +39,27 @@ def release(model: Any, fd_config: Any) -> None:
             paddle_tensors.vacate(parameter)
 
 
-def absorbing_layers(model: Any) -> dict[str, Any]:
+def mla_layers(model: Any) -> dict[str, Any]:
     return {name: layer for name, layer in model.named_sublayers() if type(layer).__name__ == "KVBatchLinear"}
 
 
 def snapshot(model: Any, fd_config: Any) -> dict[str, LazyTensor]:
     """All that a hit must restore. It is read from the model, a slab at a time, as it is written."""
     tensors = own_parameters(model, fd_config)
-    for prefix, layer in absorbing_layers(model).items():
-        tensors |= {f"{prefix}.{name}": getattr(layer, name) for name in ABSORBED}
+    for prefix, layer in mla_layers(model).items():
+        tensors |= {f"{prefix}.{name}": getattr(layer, name) for name in MLA_DERIVED}
     return {name: _lazy(tensor.detach()) for name, tensor in tensors.items()}
 
 
 def restore(model: Any, fd_config: Any, entry: Entry, tensors: Mapping[str, LazyTensor], **options: Any) -> None:
     """Fill a model that was built for a hit. Names, shapes and types are checked before any byte moves."""
     machete = _machete_layers(model, entry)
-    absorbing = absorbing_layers(model)
-    for layer in absorbing.values():
+    mla = mla_layers(model)
+    for layer in mla.values():
         layer.kv_b_proj = None  # or its hook would derive them again, from quantized codes
     targets = own_parameters(model, fd_config)
-    for prefix, layer in absorbing.items():
-        for attribute in ABSORBED:
+    for prefix, layer in mla.items():
+        for attribute in MLA_DERIVED:
             name = f"{prefix}.{attribute}"
             targets[name] = _allocate(name, tensors)
             setattr(layer, attribute, targets[name])

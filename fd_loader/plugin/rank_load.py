@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from typing import Any, TypeVar
 
 import paddle
@@ -15,18 +15,18 @@ from fd_loader.cache.entry import DamagedError, Entry
 from fd_loader.checkpoint.reading import open_checkpoint
 from fd_loader.errors import LoaderError, listing
 from fd_loader.host.progress import Advance, first_on_node
-from fd_loader.launch import Claim, check_claims, claim, together
+from fd_loader.launch import Claim, agreed, claim
 from fd_loader.loading.delivery import stream
-from fd_loader.plugin import live_parameters as live
 from fd_loader.plugin import v0
 from fd_loader.plugin.audit import Audit
-from fd_loader.plugin.cache_lookup import CacheLookup
-from fd_loader.plugin.feed import PROVEN, Feed, feed
+from fd_loader.plugin.feed import TESTED_CLASSES, Feed, feed
 from fd_loader.plugin.head import with_stored_head
 from fd_loader.plugin.kv_cache import declare_scales, scale_parameters
 from fd_loader.plugin.live_experts import absent_experts, live_placement
+from fd_loader.plugin.live_parameters import own_parameters, release, restore
 from fd_loader.plugin.mappings import Action
-from fd_loader.plugin.settings import on_cuda, option, placement_of, reading_options
+from fd_loader.plugin.server_cache import ServerCache
+from fd_loader.plugin.settings import on_cuda, option, overriding, placement_of, reading_options
 from fd_loader.tensor.lazy import LazyTensor
 
 log = logging.getLogger(__name__)
@@ -34,12 +34,12 @@ log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 
-class Rebuild(BaseException):
-    """The model was built for a verdict that no longer holds, and must be built again. Other ranks need not know."""
+class RebuildModel(BaseException):
+    """The model was built for a cache hit and is now a miss, or the reverse. Only this rank builds its model again."""
 
 
 class RankLoad:
-    """Ranks meet three times: once opened, once planned, once loaded. If one has refused by then, all raise."""
+    """Ranks synchronize after opening, after planning and after loading. If one has failed by then, all raise."""
 
     def __init__(self, fd_config: Any, *, cacheable: bool) -> None:
         self._began = time.perf_counter()
@@ -50,16 +50,16 @@ class RankLoad:
         self._refusal: LoaderError | None = None
         try:
             _agreed(self._open)
-        except LoaderError as error:  # it can wait until the model is built, which may not need us
+        except LoaderError as error:  # raised once the model is built, since a model that loads itself is unaffected
             self._refusal = error
 
     @property
     def is_hit(self) -> bool:
-        return not self._refusal and self.verdict.entry is not None
+        return not self._refusal and self.cache.entry is not None
 
     def load_v1(self, model: Any, final_pass: Callable[[Any, Any], None]) -> None:
         if _loads_itself(model, self._fd_config):
-            self._stand_aside(model, final_pass)
+            self._leave_to_model(model, final_pass)
             return
         if self._refusal:
             raise self._refusal
@@ -67,8 +67,8 @@ class RankLoad:
             built_for_hit, self._planned = self.is_hit, True
             _agreed(lambda: self._plan_v1(model))
             if built_for_hit != self.is_hit:
-                raise Rebuild
-        entry = self.verdict.entry
+                raise RebuildModel
+        entry = self.cache.entry
         self._finish(lambda: self._restore(model, entry) if entry else self._fill_v1(model, final_pass))
 
     def load_v0(self, model: Any, model_class: Callable[[], Any]) -> None:
@@ -83,11 +83,11 @@ class RankLoad:
         tensors, actions = _agreed(plan)
         self._finish(lambda: self._fill_v0(model, tensors, actions))
 
-    def _stand_aside(self, model: Any, final_pass: Callable[[Any, Any], None]) -> None:
+    def _leave_to_model(self, model: Any, final_pass: Callable[[Any, Any], None]) -> None:
         if self.is_hit:
-            self.verdict.miss("the model loads itself")
-            live.release(model, self._fd_config)
-            raise Rebuild
+            self.cache.reject("the model loads itself")
+            release(model, self._fd_config)
+            raise RebuildModel
         log.info("%s loads its own weights, so the plugin and its cache stand aside", type(model).__name__)
         final_pass(model, self._fd_config)
 
@@ -96,28 +96,28 @@ class RankLoad:
         self._placement = placement_of(self._fd_config)
         self._checkpoint = open_checkpoint(self._fd_config.model_config.model)
         self._checkpoint.rank(self._placement.tp_size, self._placement.tp_rank)
-        self.verdict = CacheLookup(self._fd_config, self._checkpoint, self._placement, self._cacheable)
+        self.cache = ServerCache(self._fd_config, self._checkpoint, self._placement, self._cacheable)
         return None, claim(self._checkpoint, [])
 
     def _plan_v1(self, model: Any) -> tuple[None, Claim]:
         if (placement := live_placement(model, self._placement)) != self._placement:
             self._placement = placement
-            self.verdict = CacheLookup(self._fd_config, self._checkpoint, placement, self._cacheable)
-        if not self.verdict.entry:
-            self._feed = self._fed(model)
+            self.cache = ServerCache(self._fd_config, self._checkpoint, placement, self._cacheable)
+        if not self.cache.entry:
+            self._feed = self._plan_feed(model)
         return None, Claim({}, absent_experts(model))
 
-    def _fed(self, model: Any) -> Feed:
+    def _plan_feed(self, model: Any) -> Feed:
         return feed(model, self._fd_config, with_stored_head(self._checkpoint, model, self._fd_config), self._placement)
 
     def _fill_v1(self, model: Any, final_pass: Callable[[Any, Any], None]) -> Mapping[str, LazyTensor]:
-        tensors, pre_sharded = self._feed or self._fed(model)
+        tensors, pre_sharded = self._feed or self._plan_feed(model)
         declare_scales(model, tensors)
         audit = Audit(model, self._fd_config)
-        overwritten = type(model).__name__ in PROVEN and on_cuda()
-        with self.verdict.saving(model) as recorder:
-            pairs = stream(tensors, progress=_engine_bar(tensors), observer=recorder, **self._options)
-            with closing(pairs), _pre_sharded(self._fd_config.load_config, pre_sharded):
+        overwritten = type(model).__name__ in TESTED_CLASSES and on_cuda()
+        with self.cache.saving(model) as recorder:
+            pairs = stream(tensors, progress=_engine_progress(tensors), observer=recorder, **self._options)
+            with closing(pairs), overriding(self._fd_config.load_config, "is_pre_sharded", pre_sharded):
                 taken = audit.load_weights(pairs, skip_initializers=overwritten)
             audit.finish(lambda: final_pass(model, self._fd_config))
         return {name: tensors[name] for name in taken}
@@ -125,7 +125,7 @@ class RankLoad:
     def _fill_v0(
         self, model: Any, tensors: Mapping[str, LazyTensor], actions: Mapping[str, Action]
     ) -> Mapping[str, LazyTensor]:
-        state = v0.OnDemand(tensors, actions, self._options["threads"], _engine_bar(tensors))
+        state = v0.OnDemand(tensors, actions, self._options["threads"], _engine_progress(tensors))
         declare_scales(model, tensors)
         audit = Audit(model, self._fd_config)
         with audit.watching(), state.explaining(self._checkpoint.folder):
@@ -141,17 +141,15 @@ class RankLoad:
     def _restore(self, model: Any, entry: Entry) -> Mapping[str, LazyTensor]:
         tensors = entry.tensors()
         if scale_parameters(model):  # by the source, so that an entry with scales of another form does not fit
-            declare_scales(model, self._fed(model).tensors)
+            declare_scales(model, self._plan_feed(model).tensors)
         options = {"threads": self._options["threads"], "upload": option(self._fd_config, "upload")}
         try:
-            live.restore(model, self._fd_config, entry, tensors, progress=_engine_bar(tensors), **options)
+            restore(model, self._fd_config, entry, tensors, progress=_engine_progress(tensors), **options)
         except LoaderError as error:
             log.warning("loading from the checkpoint instead of the cache: %s", error)
-            if isinstance(error, DamagedError):
-                self.verdict.store.drop(entry.path)
-            self.verdict.miss(" ".join(str(error).split())[:400])
-            live.release(model, self._fd_config)
-            raise Rebuild from None
+            self.cache.reject(" ".join(str(error).split())[:400], delete=isinstance(error, DamagedError))
+            release(model, self._fd_config)
+            raise RebuildModel from None
         return tensors
 
     def _finish(self, fill: Callable[[], Mapping[str, LazyTensor]]) -> None:
@@ -159,54 +157,38 @@ class RankLoad:
             size = sum(tensor.nbytes for tensor in fill().values())
             seconds = time.perf_counter() - self._began
             speed = size / seconds / 1e9
-            log.info("loaded %d bytes in %.2f s (%.2f GB/s); cache: %s", size, seconds, speed, self.verdict.text)
+            log.info("loaded %d bytes in %.2f s (%.2f GB/s); cache: %s", size, seconds, speed, self.cache.status)
             return None, Claim({}, {})
 
         _agreed(step)
 
 
-class _Asked(BaseException):
-    """A model wants its first tensor. Its own handlers of errors must let this pass."""
+class _TensorRequested(BaseException):
+    """A model has asked for its first tensor. It is no `Exception`, so that the model's own handlers let it pass."""
 
 
 def _loads_itself(model: Any, fd_config: Any) -> bool:
     """Whether the constructor has filled parameters, and `load_weights` does not ask for a tensor."""
 
     def refuse() -> None:
-        raise _Asked
+        raise _TensorRequested
 
-    if not any(parameter._is_initialized() for parameter in live.own_parameters(model, fd_config).values()):
+    if not any(parameter._is_initialized() for parameter in own_parameters(model, fd_config).values()):
         return False
     try:
         model.load_weights(iter(refuse, None))
-    except _Asked:
+    except _TensorRequested:
         return False
     return True
 
 
 def _agreed(step: Callable[[], tuple[_T, Claim]]) -> _T:
-    """The step's result, once it has succeeded on every rank and their claims fit together."""
-    if not paddle.distributed.is_initialized():
-        return step()[0]
-    result, claims = together(step)
-    check_claims(claims)
-    return result
+    """A server of one rank has no process group to agree in."""
+    return agreed(step) if paddle.distributed.is_initialized() else step()[0]
 
 
-@contextmanager
-def _pre_sharded(load_config: Any, value: bool) -> Iterator[None]:
-    if not hasattr(load_config, "is_pre_sharded"):
-        yield
-        return
-    before, load_config.is_pre_sharded = load_config.is_pre_sharded, value
-    try:
-        yield
-    finally:
-        load_config.is_pre_sharded = before
-
-
-def _engine_bar(tensors: Mapping[str, LazyTensor]) -> Advance:
-    """The engine moves its own bar on finding these words in a worker's output, which it reads by lines."""
+def _engine_progress(tensors: Mapping[str, LazyTensor]) -> Advance:
+    """Prints the lines from which FastDeploy's engine, which reads each worker's output, moves its progress bar."""
     total, done, shown = sum(tensor.nbytes for tensor in tensors.values()), 0, -1
     speaks, lock = first_on_node(), threading.Lock()
 

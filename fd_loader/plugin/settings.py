@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +28,20 @@ def setting(config: Any, path: str, default: Any = None) -> Any:
     return default if config is None else config
 
 
+@contextmanager
+def overriding(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Change an attribute for the length of a block, if this version of FastDeploy has it."""
+    if not hasattr(owner, name):
+        yield
+        return
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
 def placement_of(fd_config: Any) -> Placement:
     """The rank as it starts, before any table of the expert balancer's."""
     parallel = fd_config.parallel_config
@@ -46,7 +61,7 @@ def placement_of(fd_config: Any) -> Placement:
 
 
 def reading_options(load_config: Any) -> dict[str, Any]:
-    """`threads` and `memory_limit`. `disable_mmap` needs no answer: no file is ever read through a mapping."""
+    """`threads` and `memory_limit`. `disable_mmap` has no effect, since no file is ever read through a mapping."""
     extra = _extra_config(load_config)
     threads = extra.get("num_threads", _number("FD_LOADER_THREADS"))
     return {
@@ -111,7 +126,7 @@ def recipe_of(fd_config: Any, config: Config) -> Recipe:
     # Anything else that changes the parameters keeps them apart from those that a CPU builds.
     backend = os.environ.get("FD_MOE_BACKEND", "cutlass").lower()
     linear_arch = os.environ.get("FLAGS_weight_only_linear_arch", str(arch))  # noqa: SIM112
-    peculiar = {
+    differences = {
         "device": None if gpu else paddle.device.get_device().partition(":")[0],
         "MoE back end": backend if recipe.experts and backend != "cutlass" else None,
         "linear arch": linear_arch if recipe.dense in INTEGER_METHODS and linear_arch != str(arch) else None,
@@ -121,8 +136,8 @@ def recipe_of(fd_config: Any, config: Config) -> Recipe:
         "KV zero points": setting(quant, "has_zero_point"),
         "conversion": (kind := setting(model, "convert_type", "none")) != "none" and kind,
     }
-    notes = [recipe.foreign, *(f"{what} {value}" for what, value in peculiar.items() if value)]
-    return replace(recipe, foreign=", ".join(filter(None, notes)))
+    notes = [recipe.unsupported, *(f"{what} {value}" for what, value in differences.items() if value)]
+    return replace(recipe, unsupported=", ".join(filter(None, notes)))
 
 
 def _number(variable: str) -> int | None:

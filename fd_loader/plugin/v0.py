@@ -26,7 +26,7 @@ from fd_loader.planning.expert_choice import with_experts
 from fd_loader.planning.expert_slots import experts_in
 from fd_loader.planning.share import share_of
 from fd_loader.plugin import mappings
-from fd_loader.plugin.audit import REFUSALS
+from fd_loader.plugin.audit import LAYER_ERRORS
 from fd_loader.plugin.feed import can_cut
 from fd_loader.plugin.kv_cache import own_heads_first, with_live_kv_cache
 from fd_loader.plugin.mappings import Action
@@ -116,7 +116,7 @@ class OnDemand(MutableMapping[str, Any]):
             raise
         except KeyError as error:
             raise LoaderError(f"{folder} lacks {error.args[0]}, which the model needs") from error
-        except (*REFUSALS, OSError) as error:
+        except (*LAYER_ERRORS, OSError) as error:
             if self._asked is None:
                 raise
             if self._asked not in self._positions:

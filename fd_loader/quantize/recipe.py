@@ -6,7 +6,7 @@ import json
 import logging
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -46,7 +46,7 @@ class Recipe:
     """Shell patterns of the linears that stay unquantized."""
     lm_head_fp32: bool = False
     moe_gate_fp32: bool = False
-    foreign: str = ""
+    unsupported: str = ""
     """What makes it a target that we cannot produce. A server can still save its own parameters under it."""
 
     @classmethod
@@ -73,13 +73,13 @@ class Recipe:
 
         integer, blocks = bool({dense, experts} & {*INTEGER_METHODS}), "block_wise_fp8" in (dense, experts)
         arch = _arch(arch, dense or experts) if integer or blocks else 0
-        foreign = ""
+        unsupported = ""
         if integer and arch not in _INTERLEAVED_ARCHS:
-            foreign = f"wint weights for arch {arch} (only for {listing(_INTERLEAVED_ARCHS)})"
+            unsupported = f"wint weights for arch {arch} (only for {listing(_INTERLEAVED_ARCHS)})"
         if blocks and arch >= _UE8M0_FROM:
-            foreign = f"the ue8m0 scales that block_wise_fp8 has on arch {arch}"
+            unsupported = f"the ue8m0 scales that block_wise_fp8 has on arch {arch}"
         if blocks and set(settings.sizes("weight_block_size", 128)) != {128}:
-            foreign = f"block_wise_fp8 in blocks of {settings.get('weight_block_size')} (only of 128)"
+            unsupported = f"block_wise_fp8 in blocks of {settings.get('weight_block_size')} (only of 128)"
         uses_machete = machete and arch == _MACHETE_ARCH and dense in INTEGER_METHODS
         return cls(
             dense or None,
@@ -90,8 +90,18 @@ class Recipe:
             tuple(sorted({*_patterns(settings, "modules_to_not_convert"), *_patterns(settings, "ignore")})),
             bool(lm_head_fp32),
             bool(moe_gate_fp32),
-            foreign,
+            unsupported,
         )
+
+    def as_stored(self) -> dict[str, Any]:
+        """As cache keys hash it and manifests hold it. Format 1 spells `unsupported` as "foreign"."""
+        return {"foreign" if name == "unsupported" else name: value for name, value in asdict(self).items()}
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Recipe:
+        fields = {**stored, "skipped": tuple(stored["skipped"])}
+        unsupported = fields.pop("foreign")
+        return cls(**fields, unsupported=unsupported)
 
     def method(self, name: str, root: str) -> str | None:
         """How the dense linear called `name` is quantized. In a pattern, `model.` also stands for the root."""

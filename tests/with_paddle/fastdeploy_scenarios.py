@@ -15,6 +15,7 @@ import ml_dtypes
 import numpy as np
 import paddle
 import pytest
+import recorded_runs
 import reference_quantizers as reference
 from checkpoints import kv_scales, read_back, watch_reads, write, write_json
 from make_checkpoint import make_tensor
@@ -172,11 +173,7 @@ def test_sequence_parallel_quantized_torch_models_load_although_stock_cannot(rec
     assert loaded(recorded(name), **run) == got
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "ernie4_5_moe_paddle"])
-@pytest.mark.parametrize("run", [{"tp": 2, "rank": 1}, {"tp": 2, "dp": 2, "ep": True, "rank": 3}])
-def test_block_fp8_checkpoints(recorded, tmp_path, name, run):
-    if not PRE_SHARDS and ("ep" in run or name == "deepseek_v3"):
-        pytest.skip("this FastDeploy needs a GPU build's DeepEP for FP8 experts, and ignores modules_to_not_convert")
+def in_block_fp8(recorded, folder, name):
     tensors = read_back(recorded(name))
     for key in [key for key in tensors if "_proj" in key and "_a_proj" not in key]:
         if name.endswith("paddle"):
@@ -188,8 +185,27 @@ def test_block_fp8_checkpoints(recorded, tmp_path, name, run):
     mix = {"quantization": "mix_quant", "dense_quant_type": "block_wise_fp8", "moe_quant_type": "block_wise_fp8"}
     settings = mix if name.endswith("paddle") else {"quant_method": "fp8", "weight_block_size": [128, 128]}
     settings["modules_to_not_convert"] = ["*.qkv_a_proj_with_mqa"]  # whose scales FastDeploy itself cannot place
-    folder = write(tmp_path, tensors, {**CASES[name]["config"], "quantization_config": settings})
+    return write(folder, tensors, {**CASES[name]["config"], "quantization_config": settings})
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "ernie4_5_moe_paddle"])
+@pytest.mark.parametrize("run", [{"tp": 2, "rank": 1}, {"tp": 2, "dp": 2, "ep": True, "rank": 3}])
+def test_block_fp8_checkpoints(recorded, tmp_path, name, run):
+    if not PRE_SHARDS and ("ep" in run or name == "deepseek_v3"):
+        pytest.skip("this FastDeploy needs a GPU build's DeepEP for FP8 experts, and ignores modules_to_not_convert")
+    folder = in_block_fp8(recorded, tmp_path, name)
     assert loaded(folder, **run) == by_stock(folder, **run)
+
+
+@recent
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("by_expert", [False, True])
+def test_the_layout_of_a_block_fp8_checkpoint_is_what_the_stock_loader_makes(recorded, tmp_path, by_expert, rank):
+    folder = in_block_fp8(recorded, tmp_path, "qwen3_moe")
+    run = {"dp": 2, "ep": True} if by_expert else {"tp": 2}
+    placement = Placement(ep_size=2, ep_rank=rank) if by_expert else Placement(tp_size=2, tp_rank=rank)
+    planned = plan(folder, placement, layout="fastdeploy", arch=90)
+    assert recorded_runs.digests(planned) == by_stock(folder, rank=rank, **run)
 
 
 @pytest.mark.parametrize("quantization", [None, "wint8"])
@@ -208,7 +224,7 @@ def test_a_missing_tensor_is_an_error_that_names_it(recorded, tmp_path, cache, n
 
 
 def test_a_model_that_we_do_not_know_loads_from_whole_tensors(recorded, monkeypatch):
-    monkeypatch.setattr("fd_loader.plugin.feed.PROVEN", set())
+    monkeypatch.setattr("fd_loader.plugin.feed.TESTED_CLASSES", set())
     run = {"tp": 2, "dp": 2, "ep": True, "rank": 3, "quantization": "wint8"}
     assert loaded(recorded("qwen3_moe"), **run) == by_stock(recorded("qwen3_moe"), **run)
 
@@ -603,7 +619,7 @@ def test_qkv_that_is_stored_by_kv_head(recorded, tmp_path, run):
 def any_class(request, monkeypatch):
     """Models that are planned by their family's rules, and those that get whole tensors."""
     if request.param == "other":
-        monkeypatch.setattr("fd_loader.plugin.feed.PROVEN", set())
+        monkeypatch.setattr("fd_loader.plugin.feed.TESTED_CLASSES", set())
 
 
 @pytest.mark.parametrize("quantization", [None, "wint8"])

@@ -18,8 +18,7 @@ from recorded_runs import CASES, flags
 
 import fd_loader as fd
 from fd_loader.cli import main
-from fd_loader.plugin import rank_load as start
-from fd_loader.plugin import register
+from fd_loader.plugin import rank_load, register
 
 NAME = "qwen3_moe"
 RUNS = [r for r in CASES[NAME]["runs"] if r["quantization"] in (None, "wint8") and not r["sequence_parallel"]]
@@ -392,8 +391,8 @@ def test_redundant_experts_follow_the_live_table(host, name):
     ],
 )
 def test_the_extra_config_keeps_its_meaning(host, monkeypatch, extra, threads):
-    asked, stream = [], start.stream
-    monkeypatch.setattr(start, "stream", lambda *a, **k: asked.append(k["threads"]) or stream(*a, **k))
+    asked, stream = [], rank_load.stream
+    monkeypatch.setattr(rank_load, "stream", lambda *a, **k: asked.append(k["threads"]) or stream(*a, **k))
     host.load(extra=extra)
     assert asked == [threads]
 

@@ -108,7 +108,7 @@ def test_slabs_reach_a_tensor_that_is_not_on_the_current_device(tmp_path, monkey
 def test_saving_from_a_device_downloads_each_byte_once(monkeypatch, as_if_on_gpu, dtype, turned):
     import paddle
 
-    from fd_loader.plugin import live_parameters as live
+    from fd_loader.plugin import live_parameters
 
     def numpy(tensor):
         fetched.append(tensor._holder_size())  # all that a GPU's `numpy()` copies
@@ -118,7 +118,7 @@ def test_saving_from_a_device_downloads_each_byte_once(monkeypatch, as_if_on_gpu
     array = np.random.default_rng(0).integers(-8, 8, (256, 256)).astype(dtype)
     weight = paddle_side().from_numpy(array)
     model = SimpleNamespace(named_parameters=lambda: [("w", weight.T if turned else weight)], named_sublayers=list)
-    monkeypatch.setattr(live, "_DOWNLOAD", array.nbytes // 8)
+    monkeypatch.setattr(live_parameters, "_DOWNLOAD", array.nbytes // 8)
     monkeypatch.setattr(paddle.Tensor, "numpy", numpy)
-    assert live.snapshot(model, None)["w"].numpy().tobytes() == (array.T if turned else array).tobytes()
+    assert live_parameters.snapshot(model, None)["w"].numpy().tobytes() == (array.T if turned else array).tobytes()
     assert len(fetched) == 8 and sum(fetched) < 1.5 * array.nbytes

@@ -39,7 +39,7 @@ def results(workspace: Workspace) -> Iterator[Result]:
         share = share_of(rank_inputs(checkpoint, RANK))
         jobs = {
             "Agreement": partial(fingerprint, checkpoint),
-            "A cache hit's sample": lambda share=share: Identity(share, Recipe()).looks([]),
+            "A cache hit's sample": lambda share=share: Identity(share, Recipe()).file_states([]),
         }
         files = [*models.shard_files(folder), *models.shard_files(wide)]
         for state, prepare in (("warm", warm), ("cold", evict)):

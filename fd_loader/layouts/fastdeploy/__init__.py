@@ -35,8 +35,8 @@ def tensors(share: Share, recipe: Recipe) -> dict[str, LazyTensor]:
     if share.index.no_rules or family not in QUIRKS:
         reason = share.index.no_rules or f"it is of the {family} family"
         raise LoaderError(f"the fastdeploy layout covers {listing(QUIRKS, 20)}, and not this model: {reason}")
-    if recipe.foreign or recipe.kv_cache not in (None, FP8_CACHE, "block_wise_fp8"):
-        raise LoaderError(f"cannot produce {recipe.foreign or f'the scales of a {recipe.kv_cache} KV cache'}")
+    if recipe.unsupported or recipe.kv_cache not in (None, FP8_CACHE, "block_wise_fp8"):
+        raise LoaderError(f"cannot produce {recipe.unsupported or f'the scales of a {recipe.kv_cache} KV cache'}")
     parameters = Parameters(share, recipe, QUIRKS[family])
     (add_draft if share.placement.draft else add_main_model)(parameters)
     return parameters.finish()

@@ -1,90 +1,73 @@
-"""The cache, for a caller that asks for the verdict and loads the model in separate calls."""
+"""The cache functions of `load_weight_utils`, whose callers look for an entry and load the model in separate calls."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from functools import cache
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import paddle
 
-from fd_loader.cache.entry import DamagedError
-from fd_loader.cache.manifest import signature
+from fd_loader.cache.store import Store
 from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.reading import Checkpoint, Rank, open_checkpoint
 from fd_loader.errors import LoaderError, listing
 from fd_loader.loading.paddle_tensors import materialize
-from fd_loader.plugin import live_parameters as live
-from fd_loader.plugin.cache_lookup import CacheLookup
+from fd_loader.plugin.live_parameters import MLA_DERIVED, mla_layers, restore
+from fd_loader.plugin.server_cache import ServerCache
 from fd_loader.plugin.settings import cache_wanted, placement_of
-from fd_loader.tensor.lazy import LazyTensor
 
 log = logging.getLogger(__name__)
 
-# From `is_weight_cache_enabled` to `save_model`, by config: the model is built for the verdict, so it must not change.
-_verdicts: dict[int, tuple[Any, CacheLookup]] = {}
+# By the id of the config, from `is_weight_cache_enabled` to `save_model`. The model is built for a hit or a miss in
+# between, so the answer must not change. Each value keeps its config alive, and so its id unique.
+_looked_up: dict[int, ServerCache] = {}
 
 
-def decide(fd_config: Any, cache_path: str = ".cache") -> CacheLookup | None:
+def is_weight_cache_enabled(fd_config: Any, weight_cache_path: str = ".cache") -> tuple[bool, str | None, Any]:
+    """Whether this rank has a sound, current entry; its folder (on a miss, the cache's); a context to build in."""
     if not cache_wanted() or fd_config.quant_config is None:
-        return None
+        return False, None, nullcontext()
     folder = Path(fd_config.model_config.model)
     try:
         checkpoint = open_checkpoint(folder)
     except LoaderError:  # the load itself will say why
         checkpoint = Checkpoint(folder, Config(), [Rank(folder, [], {})])
-    directory = None if cache_path == ".cache" else folder / cache_path
-    verdict = CacheLookup(fd_config, checkpoint, placement_of(fd_config), directory=directory)
-    _verdicts[id(fd_config)] = (fd_config, verdict)
-    return verdict
+    directory = None if weight_cache_path == ".cache" else folder / weight_cache_path
+    cache = _looked_up[id(fd_config)] = ServerCache(fd_config, checkpoint, placement_of(fd_config), directory=directory)
+    store = cache.rank.store if cache.rank else Store(checkpoint.folder, cache.directory)
+    return cache.entry is not None, str(cache.entry.path if cache.entry else store.folder), cache.building()
 
 
 def through_cache(model: Any, fd_config: Any, load: Callable[[], Any]) -> Any:
-    """Fill the model from the cache, or load it and save it. Without an earlier verdict it was built for a miss."""
-    decided = id(fd_config) in _verdicts
-    verdict = _verdicts[id(fd_config)][1] if decided else decide(fd_config)
-    _verdicts.pop(id(fd_config), None)
-    if verdict is None or verdict.identity is None:
+    """Fill the model from the cache, or load it and save it. If nobody looked up an entry, it was built for a miss."""
+    if not (looked_up := id(fd_config) in _looked_up):
+        is_weight_cache_enabled(fd_config)
+    cache = _looked_up.pop(id(fd_config), None)
+    if not cache or not cache.rank or (cache.entry and not looked_up):
         return load()
-    identity, entry = verdict.identity, verdict.entry
-    if entry and decided:
-
-        @cache
-        def from_source() -> Mapping[str, LazyTensor]:
-            verdict.store.drop(entry.path)
-            return identity.planned
-
-        def repair(damage: DamagedError) -> Mapping[str, LazyTensor]:
-            """The model cannot be built again from here, but we may be able to compute what the entry held."""
-            with suppress(LoaderError):
-                if signature(from_source()) == signature(entry.stored):
-                    return from_source()
-            raise damage
-
-        try:
-            live.restore(model, fd_config, entry, entry.tensors(repair))
+    if cache.entry:
+        try:  # the model cannot be built again from here, so damage is made good from the source
+            return restore(model, fd_config, cache.entry, cache.rank.tensors(rebuild=False))
         except LoaderError as error:
-            verdict.store.drop(entry.path)
+            cache.reject(str(error), delete=True)
             raise LoaderError(f"{error}\nThe entry has been removed, so the next start loads the checkpoint.") from None
-        return None
-    if entry:
-        return load()
-    with verdict.saving(model) as recorder:
+    with cache.saving(model) as recorder:
         if recorder:
-            recorder.read(tensor for weight in identity.share.selected for tensor in weight.parts.values())
+            recorder.read(tensor for weight in cache.rank.identity.share.selected for tensor in weight.parts.values())
         return load()
 
 
-def copy_parameters(model: Any, pairs: Iterable[tuple[str, Any]]) -> None:
-    absorbing = live.absorbing_layers(model)
+def load_weights_from_cache(model: Any, weights_iterator: Iterable[tuple[str, Any]]) -> None:
+    """Copy saved parameters into a model, and give MLA its derived tensors. Names that it lacks are passed over."""
+    mla = mla_layers(model)
     parameters, derived = dict(model.named_parameters()), set()
-    for name, tensor in pairs:
+    for name, tensor in weights_iterator:
         prefix, _, attribute = name.rpartition(".")
-        if prefix in absorbing and attribute in live.ABSORBED:
-            setattr(absorbing[prefix], attribute, tensor._copy_to(paddle.framework._current_expected_place(), True))
+        if prefix in mla and attribute in MLA_DERIVED:
+            setattr(mla[prefix], attribute, tensor._copy_to(paddle.framework._current_expected_place(), True))
             derived.add(prefix)
         elif (parameter := parameters.get(name)) is None:
             log.info("%s is not a parameter of the model", name)
@@ -100,7 +83,7 @@ def copy_parameters(model: Any, pairs: Iterable[tuple[str, Any]]) -> None:
                 parameter.copy_(tensor, True)
     if empty := [name for name, parameter in parameters.items() if not parameter._is_initialized()]:
         raise LoaderError(f"the cache leaves parameters unfilled: {listing(empty)}")
-    for prefix, layer in absorbing.items():
+    for prefix, layer in mla.items():
         if prefix in derived:
             layer.kv_b_proj = None
         else:

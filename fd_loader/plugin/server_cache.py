@@ -1,0 +1,102 @@
+"""The cache as a FastDeploy server uses it: asked for by the server's config, and saved from its live model."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from fd_loader.cache.entry import Entry
+from fd_loader.cache.identity import SourceRecorder
+from fd_loader.cache.rank_cache import RankCache
+from fd_loader.checkpoint.reading import Checkpoint
+from fd_loader.errors import LoaderError
+from fd_loader.placement import Placement
+from fd_loader.plugin.engine import as_packed_here, engine_name
+from fd_loader.plugin.live_parameters import MLA_DERIVED, snapshot
+from fd_loader.plugin.settings import cache_wanted, option, overriding, recipe_of
+
+log = logging.getLogger(__name__)
+
+_UNQUANTIZED = "not saved (the weights are not quantized)"
+_OUTCOMES = {
+    "built": "saved",
+    "present": "saved by another rank",
+    "busy": "not saved (another process is writing an entry with these options)",
+}
+
+
+class ServerCache:
+    """Hit or miss is decided once, before the model is built. Nothing that goes wrong with the cache stops a start."""
+
+    def __init__(
+        self,
+        fd_config: Any,
+        checkpoint: Checkpoint,
+        placement: Placement,
+        wanted: bool = True,
+        directory: Path | None = None,
+    ) -> None:
+        self._fd_config = fd_config
+        self.directory = directory or option(fd_config, "cache_dir")
+        self.rank: RankCache | None = None
+        """None if this load is not cached at all."""
+        self.status = "off"
+        """What the log line says of the cache."""
+        if not (wanted and cache_wanted()):
+            return
+        try:
+            recipe = as_packed_here(recipe_of(fd_config, checkpoint.config))
+            rank = RankCache(checkpoint, placement, recipe, self.directory, engine_name())
+            self.rank, self.status = rank, "hit" if rank.look_up() else f"miss ({rank.miss_reason})"
+        except LoaderError as error:
+            self.status = f"not used ({error})"
+
+    @property
+    def entry(self) -> Entry | None:
+        """The entry, on a hit."""
+        return self.rank.entry if self.rank and self.rank.hit else None
+
+    def reject(self, reason: str, *, delete: bool = False) -> None:
+        assert self.rank
+        self.rank.reject(reason, delete=delete)
+        self.status = f"miss ({reason})"
+
+    def building(self) -> AbstractContextManager[None]:
+        """While a model is built for a hit, its layers declare their quantized shapes."""
+        return overriding(self._fd_config.quant_config if self.entry else None, "is_checkpoint_bf16", False)
+
+    @contextmanager
+    def saving(self, model: Any) -> Iterator[SourceRecorder | None]:
+        """Wraps the load after a miss. It records what is read, and afterwards saves the model's parameters.
+
+        As with the stock loader, a server that quantizes nothing saves nothing: the entry would only copy the model.
+        """
+        rank, quantizes = self.rank, self._fd_config.quant_config is not None
+        if not rank or not (quantizes or rank.unconfirmed):
+            self.status += f", {_UNQUANTIZED}" if rank else ""
+            yield None
+            return
+        recorder, buffers = SourceRecorder(rank.identity), dict(model.named_buffers())
+        yield recorder
+        # Paddle's current device belongs to the thread, so only this one may copy from a GPU.
+        threads = None if paddle.device.get_device() == "cpu" else 1
+        try:
+            for name, tensor in model.named_buffers():
+                if buffers.get(name) is not tensor and not name.endswith(MLA_DERIVED):
+                    raise LoaderError(f"loading derives {name}, which a hit would not restore")
+            tensors = snapshot(model, self._fd_config)
+            if rank.confirm(tensors, recorder, threads):
+                outcome = "kept (the entry holds the same bytes)"
+            elif quantizes:
+                outcome = _OUTCOMES[rank.write(tensors, recorder, threads=threads, progress=False)]
+            else:
+                outcome = _UNQUANTIZED
+        except LoaderError as error:
+            outcome = f"not saved ({error})"
+            log.warning("the weights are loaded, but not cached: %s", error)
+        self.status += f", {outcome}"
