@@ -26,6 +26,7 @@ from fd_loader.checkpoint.kv_scale_names import FASTDEPLOY_SCALES, FP8_CACHE
 from fd_loader.checkpoint.order import in_order
 from fd_loader.checkpoint.reading import open_checkpoint, read_files
 from fd_loader.errors import LoaderError, listing
+from fd_loader.host.memory import Array
 from fd_loader.loading.delivery import load, stream
 from fd_loader.loading.paddle_tensors import from_numpy, paddle
 from fd_loader.plugin.compat.cache_calls import is_weight_cache_enabled as is_weight_cache_enabled
@@ -122,7 +123,7 @@ def kv_cache_scale_iterator(kv_cache_scale_json_path: str) -> Pairs:
     """Each scale times 448, rounded once to Paddle's default type."""
     dtype = float_dtype(paddle.get_default_dtype())
     for name, scale in read_scales(Path(kv_cache_scale_json_path), any_names=True).items():
-        yield name, _on_device(from_numpy(scale.astype(dtype).numpy()))
+        yield name, _on_device(scale.astype(dtype).numpy())
 
 
 def load_kv_cache_scale(fd_config: Any, state_dict: StateDict) -> None:
@@ -140,7 +141,7 @@ def load_kv_cache_scale(fd_config: Any, state_dict: StateDict) -> None:
 
 def load_reordered_experts(model_path: str, key_name: str) -> Any:
     """One tensor, on the current device."""
-    return _on_device(from_numpy(stored_tensor(model_path, key_name).numpy()))
+    return _on_device(stored_tensor(model_path, key_name).numpy())
 
 
 def load_pre_sharded_checkpoint(model_path: str, local_rank: int) -> StateDict:
@@ -149,7 +150,12 @@ def load_pre_sharded_checkpoint(model_path: str, local_rank: int) -> StateDict:
 
 def load_ep_checkpoint(cls: Any, model_path: str, fd_config: Any, return_numpy: bool = False) -> StateDict:
     """This rank's experts, all experts' activation scales, and its TP part of everything else."""
-    return _load_rank(cls, model_path, fd_config, return_numpy)
+    tensors, actions = planned(open_checkpoint(model_path), cls, fd_config)
+    state_dict = load(tensors, framework="numpy")
+    for name, array in state_dict.items():
+        value = actions[name](array) if name in actions else array
+        state_dict[name] = value if return_numpy or not isinstance(value, np.ndarray) else _on_device(value)
+    return state_dict
 
 
 def load_composite_checkpoint(model_path: str, cls: Any, fd_config: Any, return_numpy: bool = True) -> StateDict:
@@ -158,7 +164,7 @@ def load_composite_checkpoint(model_path: str, cls: Any, fd_config: Any, return_
     if folders and not setting(parallel, "use_ep"):
         state_dict = load_pre_sharded_checkpoint(model_path, parallel.tensor_parallel_rank)
     else:
-        state_dict = _load_rank(cls, model_path, fd_config, return_numpy)
+        state_dict = load_ep_checkpoint(cls, model_path, fd_config, return_numpy)
     if not state_dict:
         raise LoaderError(f"weight not found in {model_path}")
     if setting(fd_config, "quant_config.kv_cache_quant_type") == FP8_CACHE:
@@ -198,7 +204,7 @@ def save_model(model_arg_name: str = "model", config_arg_name: str = "fd_config"
 def measure_time(prefix: str = "Model loading") -> Callable[[Any], Any]:
     """Decorate a function to log its time.
 
-    If it loads a `model` by an `fd_config`, a stored head is restored too: a v0 loader shows us its model nowhere else.
+    If it loads a `model` by an `fd_config`, a stored head is restored too. We see a v0 loader's model only here.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -224,17 +230,7 @@ def _rank_folders(model_path: str, fd_config: Any) -> list[Path]:
     return folders
 
 
-def _load_rank(cls: Any, model_path: str, fd_config: Any, return_numpy: bool) -> StateDict:
-    tensors, actions = planned(open_checkpoint(model_path), cls, fd_config)
-    state_dict = load(tensors, framework="numpy")
-    for name, array in state_dict.items():
-        value = actions[name](array) if name in actions else array
-        if not return_numpy and isinstance(value, np.ndarray):
-            value = _on_device(from_numpy(np.require(value, requirements="C")))
-        state_dict[name] = value
-    return state_dict
-
-
-def _on_device(tensor: Any) -> Any:
+def _on_device(array: Array) -> Any:
+    tensor = from_numpy(np.require(array, requirements="C"))
     place = paddle.framework._current_expected_place()
     return tensor if isinstance(place, paddle.CPUPlace) else tensor._copy_to(place, True)

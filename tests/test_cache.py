@@ -352,7 +352,7 @@ def test_of_several_processes_one_builds_and_the_rest_use_it(folder):
     assert digests(cached(folder, placement(WHOLE))) == WHOLE["parameters"]
 
 
-def test_load_reports_the_cache_verdict(folder, capsys):
-    for verdict in ("miss", "hit"):
+def test_load_reports_the_cache_status(folder, capsys):
+    for cache_status in ("miss", "hit"):
         assert main(["load", str(folder), *flags(WHOLE), "--framework", "numpy", "--json"]) == 0
-        assert json.loads(capsys.readouterr().out)["ranks"][0]["cache"] == verdict
+        assert json.loads(capsys.readouterr().out)["ranks"][0]["cache"] == cache_status

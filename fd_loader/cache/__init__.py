@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fd_loader.cache.entry import Entry
-from fd_loader.cache.identity import Identity
 from fd_loader.cache.rank_cache import RankCache
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
 from fd_loader.host.progress import Progress

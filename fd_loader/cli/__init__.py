@@ -19,7 +19,7 @@ from fd_loader.errors import LoaderError, printable_message
 
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:  # the process is the command's own, and not a caller's
-        atexit.register(gc.freeze)  # collecting what it is about to give up is a tenth of a short command
+        atexit.register(gc.freeze)  # the collection at exit would take a tenth of a short command's time
     parser = argparse.ArgumentParser(prog="fd-loader", description=fd_loader.__doc__)
     parser.add_argument("--version", action="version", version=fd_loader.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -74,13 +74,13 @@ def build(options: argparse.Namespace) -> None:
 
 
 def show(options: argparse.Namespace) -> int:
-    found = list(_model_cache(options).examine(read_weights=False))
+    found = list(ModelCache(checkpoint_of(options), options.cache_dir).examine(read_weights=False))
     _report(options, _rows(found), _COLUMNS)
     return int(any(finding.status == "unreadable" for finding in found))
 
 
 def verify(options: argparse.Namespace) -> int:
-    cache = _model_cache(options)
+    cache = ModelCache(checkpoint_of(options), options.cache_dir)
     _report(options, _rows(found := list(cache.examine(read_weights=True))), _COLUMNS)
     if not (statuses := {finding.status for finding in found} - {"other model", "newer"}):
         log.error("nothing to verify: %s holds no entry of this model that we can read", next(iter(cache.stores)))
@@ -88,7 +88,7 @@ def verify(options: argparse.Namespace) -> int:
 
 
 def prune(options: argparse.Namespace) -> int:
-    removed, kept = _model_cache(options).prune(everything=options.all)
+    removed, kept = ModelCache(checkpoint_of(options), options.cache_dir).prune(everything=options.all)
     _report(options, _rows(removed), _COLUMNS, empty="nothing to remove")
     for reason in (unreadable := [finding.reason for finding in kept if finding.status == "unreadable"]):
         log.error("%s", reason)
@@ -99,10 +99,6 @@ def _planned(options: argparse.Namespace, checkpoint: Checkpoint, placement: Pla
     cache = cache_of(options, checkpoint, placement)
     _ = cache.identity.planned  # so that a rank which cannot be planned is refused before any is built
     return cache.identity.share, cache
-
-
-def _model_cache(options: argparse.Namespace) -> ModelCache:
-    return ModelCache(checkpoint_of(options), options.cache_dir)
 
 
 def _rows(found: Iterable[Finding]) -> list[dict[str, Any]]:
@@ -134,15 +130,12 @@ def _report(
     elif not rows:
         print(empty)
     else:
-        print_table([columns, *([_cell(row, column) for column in columns] for row in rows)])
+        cells = (row | _for_reading(row) for row in rows)
+        print_table([columns, *(["" if row.get(c) is None else row[c] for c in columns] for row in cells)])
 
 
-def _cell(row: dict[str, Any], column: str) -> object:
-    if "bytes" in row:
-        shown = {
-            "size": size(row["bytes"]),
-            "TP rank": f"{row['tp_rank']} of {row['tp_size']}",
-            "experts": number_ranges(row["experts"]),
-        }
-        row = row | shown
-    return "" if row.get(column) is None else row[column]
+def _for_reading(row: dict[str, Any]) -> dict[str, str]:
+    if "bytes" not in row:
+        return {}
+    rank = f"{row['tp_rank']} of {row['tp_size']}"
+    return {"size": size(row["bytes"]), "TP rank": rank, "experts": number_ranges(row["experts"])}

@@ -17,9 +17,9 @@ from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.checkpoint.ties import tied_duplicates
 from fd_loader.checkpoint.writing import copy_companions, staging, write_file, write_shards
 from fd_loader.cli.options import Commands, add_command, checkpoint_of, count
-from fd_loader.cli.output import print_json, print_table, printable, size
+from fd_loader.cli.output import print_json, print_table, size
 from fd_loader.cli.signals import unwinding_on_signals
-from fd_loader.errors import LoaderError
+from fd_loader.errors import LoaderError, printable
 from fd_loader.families.purposes import cast
 from fd_loader.formats import safetensors
 from fd_loader.formats.jsonfile import read_object, write_json

@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Sequence
 
-from fd_loader.errors import listing
-from fd_loader.errors import printable as printable
+from fd_loader.errors import listing, printable
 from fd_loader.planning.expert_slots import runs
 
 

@@ -1,4 +1,4 @@
-"""Ending a command in good order."""
+"""Cleaning up when a signal ends a command."""
 
 from __future__ import annotations
 

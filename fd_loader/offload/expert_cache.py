@@ -48,12 +48,12 @@ class ExpertCache:
         self._stats = ExpertStats()
         self._changed = threading.Condition()
         self._entries: OrderedDict[Key, _Entry] = OrderedDict()  # least recently used first
-        self._wanted: dict[Key, None] = {}  # still to be prefetched, in order
-        self._chosen: set[Key] = set()  # of the latest prefetch and not used yet: prefetching never evicts these
+        self._queued: dict[Key, None] = {}  # still to be prefetched, in order
+        self._protected: set[Key] = set()  # the latest prefetch's experts, until they are used
         self._prefetching = False
         self._fetching = 0
         self._closed = False
-        after_fork(self, ExpertCache._renew)
+        after_fork(self, ExpertCache._after_fork)
 
     def stats(self) -> ExpertStats:
         with self._changed:
@@ -69,8 +69,8 @@ class ExpertCache:
             entry = self._claim(key)
             entry.users += 1
             self._entries.move_to_end(key)
-            self._wanted.pop(key, None)
-            self._chosen.discard(key)
+            self._queued.pop(key, None)
+            self._protected.discard(key)
             if entry.weights is not None:
                 self._stats.hits += 1
                 return entry.weights
@@ -81,18 +81,18 @@ class ExpertCache:
         with self._changed:
             if entry := self._entries.get(key):  # closing drops even those in use
                 entry.users = max(0, entry.users - 1)  # a fork forgets the uses under way
-                self._resume()
+                self._start_prefetching()
 
     def prefetch(self, keys: Sequence[Key]) -> None:
         with self._changed:
             self._check_open()
-            self._chosen = set(keys)
+            self._protected = set(keys)
             for key in keys:
                 if key in self._entries:
                     self._entries.move_to_end(key)
                 else:
-                    self._wanted[key] = None
-            self._resume()
+                    self._queued[key] = None
+            self._start_prefetching()
 
     def wait(self) -> None:
         with self._changed:
@@ -101,19 +101,19 @@ class ExpertCache:
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            self._wanted.clear()
+            self._queued.clear()
             self._changed.wait_for(lambda: not self._prefetching and not self._fetching)
             self._entries.clear()
             self._stats.resident_bytes = 0
 
-    def _renew(self) -> None:
+    def _after_fork(self) -> None:
         """Keep the experts that had arrived. The threads that were fetching or using others are gone."""
         self._changed = threading.Condition()
         self._entries = OrderedDict(
             (key, _Entry(e.weights)) for key, e in self._entries.items() if e.weights is not None
         )
         self._stats.resident_bytes = sum(self._sizes[key] for key in self._entries)
-        self._wanted.clear()
+        self._queued.clear()
         self._prefetching, self._fetching = False, 0
 
     def _check_open(self) -> None:
@@ -137,14 +137,14 @@ class ExpertCache:
             self._changed.wait()
 
     def _victims(self, key: Key, urgent: bool) -> list[Key] | None:
-        """Those to evict for this expert, or None if there cannot be room."""
+        """The experts to evict for this one, or None if there cannot be room. Only `urgent` evicts protected ones."""
         lacking = self._stats.resident_bytes + self._sizes[key] - self._budget
         victims: list[Key] = []
-        for chosen in (False, True) if urgent else (False,):
+        for protected in (False, True) if urgent else (False,):
             for other, entry in self._entries.items():
                 if lacking <= 0:
                     break
-                if entry.weights is not None and not entry.users and (other in self._chosen) == chosen:
+                if entry.weights is not None and not entry.users and (other in self._protected) == protected:
                     victims.append(other)
                     lacking -= self._sizes[other]
         return victims if lacking <= 0 else None
@@ -155,7 +155,7 @@ class ExpertCache:
         self._stats.evictions += len(victims)
         self._stats.resident_bytes += self._sizes[key]
         self._stats.peak_bytes = max(self._stats.peak_bytes, self._stats.resident_bytes)
-        self._wanted.pop(key, None)
+        self._queued.pop(key, None)
         self._fetching += 1
         return self._entries.setdefault(key, _Entry())
 
@@ -179,20 +179,20 @@ class ExpertCache:
                 self._fetching -= 1
                 self._changed.notify_all()
 
-    def _next_wanted(self) -> tuple[Key, list[Key]] | None:
-        key = next(iter(self._wanted), None)
+    def _next_queued(self) -> tuple[Key, list[Key]] | None:
+        key = next(iter(self._queued), None)
         return None if key is None or (victims := self._victims(key, urgent=False)) is None else (key, victims)
 
-    def _resume(self) -> None:
+    def _start_prefetching(self) -> None:
         """The thread lives only while it has work and room, so a store that is dropped leaves none behind."""
-        if not self._prefetching and self._next_wanted():
-            threading.Thread(target=self._prefetch_wanted, name="fd_loader prefetch").start()
+        if not self._prefetching and self._next_queued():
+            threading.Thread(target=self._prefetch_queued, name="fd_loader prefetch").start()
             self._prefetching = True
 
-    def _prefetch_wanted(self) -> None:
+    def _prefetch_queued(self) -> None:
         while True:
             with self._changed:
-                if not (found := self._next_wanted()):
+                if not (found := self._next_queued()):
                     self._prefetching = False
                     self._changed.notify_all()
                     return

@@ -130,7 +130,7 @@ class ExpertStore:
         self._check_attachable(module)
         jobs = match(module, list(self._experts[self._key(layer, expert)].tensors.items()))
         parameters = {name: parameter for name, _, parameter in jobs}
-        module.forward = _Borrowing(module.forward, parameters, partial(self.use, layer, expert))
+        module.forward = _ExpertForward(module.forward, parameters, partial(self.use, layer, expert))
 
     def attach_router(self, router: Any, layer: int, chosen: Callable[[Any], Any] = lambda output: output) -> Any:
         """Prefetch after each call of a router, by ascending number. `chosen` finds the numbers in its output."""
@@ -161,7 +161,7 @@ class ExpertStore:
             raise LoaderError('only a store with framework="paddle" can be attached, and only to a paddle.nn.Layer')
 
 
-class _Borrowing:
+class _ExpertForward:
     """A layer's `forward`, with an expert's weights lent to its parameters for each call.
 
     Paddle's own post-hooks are skipped when `forward` raises, which would leave the expert in use for ever.
@@ -173,17 +173,19 @@ class _Borrowing:
         parameters: Mapping[str, Any],
         use: Callable[[], AbstractContextManager[ExpertWeights]],
     ) -> None:
-        forward = forward._forward if isinstance(forward, _Borrowing) else forward  # another store's hold ends here
+        forward = (
+            forward._forward if isinstance(forward, _ExpertForward) else forward
+        )  # replace another store's wrapper
         update_wrapper(self, forward, updated=())
         self._forward: Callable[..., Any] = forward
         self._parameters = parameters
         self._use = use
-        self._new_turn()
-        after_fork(self, _Borrowing._new_turn)
+        self._new_lock()
+        after_fork(self, _ExpertForward._new_lock)
         self._vacate()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._turn, self._use() as weights:
+        with self._lock, self._use() as weights:
             try:
                 for name, parameter in self._parameters.items():
                     paddle_side().lend(weights[name], parameter)
@@ -191,8 +193,8 @@ class _Borrowing:
             finally:
                 self._vacate()
 
-    def _new_turn(self) -> None:
-        self._turn = threading.RLock()  # one call's end must not take the weights from under another thread's
+    def _new_lock(self) -> None:
+        self._lock = threading.RLock()  # one call's end must not take the weights from under another thread's
 
     def _vacate(self) -> None:
         for parameter in self._parameters.values():
@@ -216,9 +218,9 @@ class _Fetcher:
     def __call__(self, key: Key) -> ExpertWeights:
         try:
             weights = deliver(self._named[key], self._filler, self._framework, self._place, self._threads, False)
-        except LoaderError as error:  # its tensors' names are the same as every other expert's
+        except LoaderError as error:  # a tensor's name does not say whose it is
             raise LoaderError(f"expert {key[1]} of layer {key[0]}: {error}") from error
-        for file in self._files(key):  # they stay open, so only their names show that they were replaced
+        for file in self._files(key):  # an open file reads as before when it is replaced, so check its path
             self._guard.check(file)
         return weights
 

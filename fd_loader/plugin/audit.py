@@ -29,7 +29,7 @@ _UNUSED = {"PaddleOCRVLForConditionalGeneration": "visual.vision_model.head."}
 
 
 @dataclass
-class _Record:
+class _Writes:
     """What one parameter was given."""
 
     layer: Any
@@ -37,7 +37,7 @@ class _Record:
     """Weak, since a parameter that its layer replaces must give up its memory at once."""
     loader: Callable[..., Any] | None
     prefilled: bool
-    """Whether the constructor gave it storage, which then does not show that it was loaded."""
+    """Whether the constructor gave it storage. If so, having storage is no sign that it was loaded."""
     written: bool = False
     pieces: defaultdict[int | None, set[str | None]] = field(default_factory=lambda: defaultdict(set))
     """For each expert, or None: the shard ids that its loader saw."""
@@ -51,7 +51,7 @@ class Audit:
         self._unused = tuple(_UNUSED[cls.__name__] for cls in type(model).__mro__ if cls.__name__ in _UNUSED)
         layers = dict(model.named_sublayers(include_self=True))
         self._records = {
-            name: _Record(
+            name: _Writes(
                 layers[name.rpartition(".")[0]],
                 weakref.ref(parameter),
                 getattr(parameter, "weight_loader", None),
@@ -67,26 +67,26 @@ class Audit:
         to overwrite all of it, `skip_initializers` gives it bare memory instead.
         """
         taken: list[str] = []
-        held = None
+        current = None
 
-        def following() -> Iterator[tuple[str, Any]]:
-            nonlocal held
+        def tracked() -> Iterator[tuple[str, Any]]:
+            nonlocal current
             for name, tensor in pairs:
                 taken.append(name)
-                held = f"{name} of shape {list(tensor.shape)}"
+                current = f"{name} of shape {list(tensor.shape)}"
                 yield name, tensor
-                held = None
+                current = None
 
         try:
             with self.watching(skip_initializers):
-                self._model.load_weights(following())
+                self._model.load_weights(tracked())
         except LAYER_ERRORS as error:
-            if held:
-                raise LoaderError(f"{type(self._model).__name__} cannot take {held}: {error}") from error
+            if current:
+                raise LoaderError(f"{type(self._model).__name__} cannot take {current}: {error}") from error
             if not isinstance(error, LoaderError):  # such as a head that is tied to an empty embedding
                 self._check(final=False)
             raise
-        self._check(final=False)  # the final pass would trip over a gap, or cover it with fresh memory
+        self._check(final=False)  # the final pass would fail on a missing piece, or hide it
         return taken
 
     def finish(self, final_pass: Callable[[], object] = lambda: None) -> None:
@@ -111,7 +111,7 @@ class Audit:
             yield
         finally:
             for record in self._records.values():
-                _release(record)
+                _unwatch(record)
 
     def _needed(self) -> dict[str, Any]:
         parameters = own_parameters(self._model, self._fd_config)
@@ -119,8 +119,8 @@ class Audit:
 
     def _check(self, *, final: bool) -> None:
         """Before the final pass, an empty parameter without a loader may still be one that it derives."""
-        problems = {name: gap for name, record in self._records.items() if (gap := _gap(record))}
-        loaded_kinds = {_kind(name) for name, record in self._records.items() if record.written}
+        problems = {name: gap for name, record in self._records.items() if (gap := _missing_piece(record))}
+        loaded_peers = {_without_layer(name) for name, record in self._records.items() if record.written}
         for name, parameter in self._needed().items():
             record = self._records.get(name)
             if not parameter._is_initialized():
@@ -128,16 +128,16 @@ class Audit:
                     problems.setdefault(name, "never loaded")
             elif record and record.parameter() is parameter and record.prefilled and not record.written:
                 # Constructors also make constants, which hold a value and which no other layer loads.
-                if final and (_kind(name) in loaded_kinds or not raw(download(parameter)).any()):
+                if final and (_without_layer(name) in loaded_peers or not raw(download(parameter)).any()):
                     problems.setdefault(name, "never loaded")
-            elif final and getattr(parameter, "tensor_track", None) is not None:  # quantizing replaces such a one
+            elif final and getattr(parameter, "tensor_track", None) is not None:  # quantizing would have replaced it
                 problems.setdefault(name, "not quantized")
         if problems:
             named = listing((f"{name} ({problem})" for name, problem in problems.items()), 12)
             raise LoaderError(f"the checkpoint leaves {len(problems)} parameter(s) incomplete: {named}")
 
 
-def _watch(name: str, record: _Record, bare: bool) -> None:
+def _watch(name: str, record: _Writes, bare: bool) -> None:
     def write(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         record.written = True
         return method(record.parameter(), *args, **kwargs)
@@ -161,7 +161,7 @@ def _watch(name: str, record: _Record, bare: bool) -> None:
     watched.weight_loader = load
 
 
-def _release(record: _Record) -> None:
+def _unwatch(record: _Writes) -> None:
     if (parameter := record.parameter()) is None:
         return
     for writer in _WRITERS:
@@ -170,7 +170,7 @@ def _release(record: _Record) -> None:
         parameter.weight_loader = record.loader
 
 
-def _gap(record: _Record) -> str | None:
+def _missing_piece(record: _Writes) -> str | None:
     # Only a layer with a loader of its own takes pieces. ERNIE-VL passes a shard id for its routers too.
     if not inspect.ismethod(record.loader):
         return None
@@ -186,6 +186,6 @@ def _gap(record: _Record) -> str | None:
     return None
 
 
-def _kind(name: str) -> str:
+def _without_layer(name: str) -> str:
     """What a parameter's name has in common with its peers' in other layers."""
     return re.sub(r"\.[0-9]+\.", ".", name)

@@ -23,7 +23,7 @@ OUR_PACKING = {"wint8": "8b3d7a646590df6f5da0ee376afd0b71", "wint4": "569505d1dd
 
 
 def engine_name() -> str:
-    """A checkout has no version, so the code of its layers counts too."""
+    """Names this FastDeploy and Paddle. A checkout has no version, so the name includes a hash of its layers' code."""
     fastdeploy = sys.modules.get("fastdeploy")
     built = setting(fastdeploy, "get_version_info", dict)() or {}
     code = [hash_code(os.path.join(folder, "model_executor")) for folder in setting(fastdeploy, "__path__", [])]
@@ -34,7 +34,7 @@ def engine_name() -> str:
 
 
 def as_packed_here(recipe: Recipe) -> Recipe:
-    """If this Paddle orders its codes otherwise than we do, a recipe that no entry built by us has."""
+    """Mark the recipe unsupported if this Paddle orders its codes otherwise than we do, so no built entry matches."""
     methods = [] if recipe.unsupported else sorted(OUR_PACKING.keys() & {recipe.dense, recipe.experts})
     other = [f"{method} ({found[:12]})" for method in methods if (found := _packing(method)) != OUR_PACKING[method]]
     if not other:

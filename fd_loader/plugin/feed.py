@@ -43,7 +43,7 @@ def feed(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Placemen
 
 
 def _planned(model: Any, fd_config: Any, checkpoint: Checkpoint, placement: Placement) -> Feed | None:
-    """By the family's rules; None for a model that we do not know well enough, unless only they will do."""
+    """Plan by the family's rules. An untested class gets None, unless rank folders or moved experts need the rules."""
     tested, in_folders = type(model).__name__ in TESTED_CLASSES, len(checkpoint.ranks) > 1
     if not (tested or in_folders or is_rearranged(placement)):
         return None

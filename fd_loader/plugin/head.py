@@ -1,4 +1,4 @@
-"""A stored head is the head. FastDeploy's tied models would overwrite it with the embedding."""
+"""Keeping a checkpoint's own `lm_head.weight`, which FastDeploy's tied models would overwrite with the embedding."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _STORED = re.compile(r"(?:[a-zA-Z_]\w*\.)*lm_head\.weight")
 def with_stored_head(checkpoint: Checkpoint, model: Any, fd_config: Any) -> Checkpoint:
     """Untie a model whose head is stored, and give that head the name and the orientation that its layer takes.
 
-    Writers of tied models store it as the embedding lies, and the default loader would reshape it instead of turning.
+    Tied models store it in the embedding's orientation, and the default loader would reshape it, not transpose it.
     """
     name = min(filter(_is_head, checkpoint.ranks[0].tensors), key=len, default=None)
     if name is None or _parameter(model) is None:
@@ -31,15 +31,15 @@ def with_stored_head(checkpoint: Checkpoint, model: Any, fd_config: Any) -> Chec
             layer.tie_word_embeddings = False
     hidden, inputs = fd_config.model_config.hidden_size, -1 if _is_torch(fd_config) else 0
 
-    def mended(rank: Rank) -> Rank:
+    def with_head(rank: Rank) -> Rank:
         head = rank.tensors.get(name)
-        turned = head is not None and head.ndim == 2 and head.shape[inputs] != hidden and hidden in head.shape
-        if head is None or (name == _NAME and not turned):
+        transposed = head is not None and head.ndim == 2 and head.shape[inputs] != hidden and hidden in head.shape
+        if head is None or (name == _NAME and not transposed):
             return rank
         others = {key: tensor for key, tensor in rank.tensors.items() if key != name}
-        return replace(rank, tensors={**others, _NAME: head.transpose() if turned else head})
+        return replace(rank, tensors={**others, _NAME: head.transpose() if transposed else head})
 
-    return replace(checkpoint, ranks=list(map(mended, checkpoint.ranks)))
+    return replace(checkpoint, ranks=list(map(with_head, checkpoint.ranks)))
 
 
 def restore_stored_head(model: Any, fd_config: Any) -> None:
@@ -62,7 +62,7 @@ def restore_stored_head(model: Any, fd_config: Any) -> None:
 
 
 def _is_head(name: str) -> bool:
-    """The main model's, under any prefix that is not a layer's."""
+    """Whether this is the main model's head: any prefix will do, except one with a layer number."""
     return name.endswith(_NAME) and bool(_STORED.fullmatch(name))
 
 

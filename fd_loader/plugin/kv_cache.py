@@ -1,4 +1,4 @@
-"""KV-cache scales as CUDA's attention wants them."""
+"""KV-cache scales in the shapes that CUDA's attention kernels read."""
 
 from __future__ import annotations
 

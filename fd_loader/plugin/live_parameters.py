@@ -56,7 +56,7 @@ def restore(model: Any, fd_config: Any, entry: Entry, tensors: Mapping[str, Lazy
     machete = _machete_layers(model, entry)
     mla = mla_layers(model)
     for layer in mla.values():
-        layer.kv_b_proj = None  # or its hook would derive them again, from quantized codes
+        layer.kv_b_proj = None  # otherwise its hook would derive MLA's tensors again, from quantized codes
     targets = own_parameters(model, fd_config)
     for prefix, layer in mla.items():
         for attribute in MLA_DERIVED:
@@ -79,7 +79,7 @@ def restore(model: Any, fd_config: Any, entry: Entry, tensors: Mapping[str, Lazy
 
 
 def _machete_layers(model: Any, entry: Entry) -> dict[str, Any]:
-    """By their weights' names, once they are known to be the entry's, with the entry's groups."""
+    """The layers that Machete runs, by their weights' names. Raises unless the entry has the same ones and groups."""
     layers = {
         f"{name}.weight": layer
         for name, layer in model.named_sublayers()

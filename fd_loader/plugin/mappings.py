@@ -31,15 +31,14 @@ def cut(
 ) -> tuple[dict[str, LazyTensor], dict[str, Action]]:
     """The tensors with every slicing action applied, and the other actions, which must run on the loaded arrays."""
     planned, remaining = dict(tensors), {}
-    known: dict[object, tuple[int, list[range]] | None] = {}
+    known: dict[object, tuple[int, list[range]] | None] = {}  # every layer repeats the same actions and shapes
     for name, action in actions.items():
         tensor = tensors[name]
         slices = None
         if isinstance(action, partial) and not action.args and action.keywords.keys() <= _SLICING and tensor.ndim:
-            key = (action.func, *sorted(action.keywords.items()), tensor.shape)
-            slices = (
-                known[key] if key in known else known.setdefault(key, _as_slices(name, action, tensor.shape, tp_size))
-            )
+            if (key := (action.func, *sorted(action.keywords.items()), tensor.shape)) not in known:
+                known[key] = _as_slices(name, action, tensor.shape, tp_size)
+            slices = known[key]
         if slices:
             planned[name] = take(tensor, *slices)
         else:

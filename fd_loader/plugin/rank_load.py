@@ -104,14 +104,14 @@ class RankLoad:
             self._placement = placement
             self.cache = ServerCache(self._fd_config, self._checkpoint, placement, self._cacheable)
         if not self.cache.entry:
-            self._feed = self._plan_feed(model)
+            self._feed = self._feed_for(model)
         return None, Claim({}, absent_experts(model))
 
-    def _plan_feed(self, model: Any) -> Feed:
+    def _feed_for(self, model: Any) -> Feed:
         return feed(model, self._fd_config, with_stored_head(self._checkpoint, model, self._fd_config), self._placement)
 
     def _fill_v1(self, model: Any, final_pass: Callable[[Any, Any], None]) -> Mapping[str, LazyTensor]:
-        tensors, pre_sharded = self._feed or self._plan_feed(model)
+        tensors, pre_sharded = self._feed or self._feed_for(model)
         declare_scales(model, tensors)
         audit = Audit(model, self._fd_config)
         overwritten = type(model).__name__ in TESTED_CLASSES and on_cuda()
@@ -125,7 +125,7 @@ class RankLoad:
     def _fill_v0(
         self, model: Any, tensors: Mapping[str, LazyTensor], actions: Mapping[str, Action]
     ) -> Mapping[str, LazyTensor]:
-        state = v0.OnDemand(tensors, actions, self._options["threads"], _engine_progress(tensors))
+        state = v0.LazyStateDict(tensors, actions, self._options["threads"], _engine_progress(tensors))
         declare_scales(model, tensors)
         audit = Audit(model, self._fd_config)
         with audit.watching(), state.explaining(self._checkpoint.folder):
@@ -140,8 +140,8 @@ class RankLoad:
 
     def _restore(self, model: Any, entry: Entry) -> Mapping[str, LazyTensor]:
         tensors = entry.tensors()
-        if scale_parameters(model):  # by the source, so that an entry with scales of another form does not fit
-            declare_scales(model, self._plan_feed(model).tensors)
+        if scale_parameters(model):  # shaped after the source, so an entry with other scales is refused
+            declare_scales(model, self._feed_for(model).tensors)
         options = {"threads": self._options["threads"], "upload": option(self._fd_config, "upload")}
         try:
             restore(model, self._fd_config, entry, tensors, progress=_engine_progress(tensors), **options)

@@ -63,7 +63,7 @@ def by_mappings(tensors: Mapping[str, LazyTensor], model_class: Any, fd_config: 
         tensors = {
             n: t for n, t in tensors.items() if ".experts." not in n or (".mtp_block." in n) == (draft and nested)
         }
-        tensors = with_experts(tensors, _owned(fd_config))
+        tensors = with_experts(tensors, _own_experts(fd_config))
     if parallel.tensor_parallel_size == 1 or not cut:
         return dict(tensors), {}
 
@@ -81,7 +81,7 @@ def by_mappings(tensors: Mapping[str, LazyTensor], model_class: Any, fd_config: 
     return mappings.cut(tensors, actions, parallel.tensor_parallel_size)
 
 
-def _owned(fd_config: Any) -> set[int]:
+def _own_experts(fd_config: Any) -> set[int]:
     """The same slots in each group of experts, text and then vision."""
     parallel, counts = fd_config.parallel_config, setting(fd_config, "model_config.moe_num_experts")
     slots = range(parallel.num_experts_start_offset, parallel.num_experts_start_offset + parallel.num_experts_per_rank)
@@ -89,7 +89,7 @@ def _owned(fd_config: Any) -> set[int]:
     return {expert for group in range(len(counts)) for expert in experts_in(slots, counts[: group + 1])}
 
 
-class OnDemand(MutableMapping[str, Any]):
+class LazyStateDict(MutableMapping[str, Any]):
     """Reads a weight when it is asked for, along with the next few, so that the host never holds the whole model."""
 
     def __init__(
@@ -101,7 +101,7 @@ class OnDemand(MutableMapping[str, Any]):
         self._actions, self._threads, self._advance = actions, threads, advance
         self._ahead: dict[str, Any] = {}
         self._seen: set[str] = set()
-        self._asked: object = None
+        self._last_requested: object = None
 
     @property
     def was_read(self) -> bool:
@@ -109,7 +109,7 @@ class OnDemand(MutableMapping[str, Any]):
 
     @contextmanager
     def explaining(self, folder: Path) -> Iterator[None]:
-        """Name the weight at which a layer gave up. One that misses an expert goes on to look for it in the files."""
+        """Name the weight at which a layer failed. One that lacks an expert may raise `OSError` from the files."""
         try:
             yield
         except LoaderError:
@@ -117,14 +117,16 @@ class OnDemand(MutableMapping[str, Any]):
         except KeyError as error:
             raise LoaderError(f"{folder} lacks {error.args[0]}, which the model needs") from error
         except (*LAYER_ERRORS, OSError) as error:
-            if self._asked is None:
+            if self._last_requested is None:
                 raise
-            if self._asked not in self._positions:
-                raise LoaderError(f"{folder} lacks {self._asked}, which the model needs: {error}") from error
-            raise LoaderError(f"the model cannot take {self._asked}, or a weight of its layer: {error!r}") from error
+            if self._last_requested not in self._positions:
+                raise LoaderError(f"{folder} lacks {self._last_requested}, which the model needs: {error}") from error
+            raise LoaderError(
+                f"the model cannot take {self._last_requested}, or a weight of its layer: {error!r}"
+            ) from error
 
     def __getitem__(self, name: str) -> Any:
-        self._asked = name
+        self._last_requested = name
         if not isinstance(value := self._values[name], LazyTensor):
             return value
         if name not in self._ahead:
@@ -154,7 +156,7 @@ class OnDemand(MutableMapping[str, Any]):
         del self._values[name]
 
     def __contains__(self, name: object) -> bool:
-        self._asked = name
+        self._last_requested = name
         return name in self._values
 
     def __iter__(self) -> Iterator[str]:

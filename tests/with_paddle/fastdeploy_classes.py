@@ -5,7 +5,7 @@ import json
 
 import pytest
 from checkpoints import read_back, write, write_json
-from fastdeploy_scenarios import by_stock, ernie_vl, loaded, recent, rope_scaling, verdict, vision_towers
+from fastdeploy_scenarios import by_stock, cache_status, ernie_vl, loaded, recent, rope_scaling, vision_towers
 from make_checkpoint import make_tensor
 from recorded_runs import CASES
 
@@ -148,14 +148,14 @@ def written(folder, shapes, config):
         *cases(paddleformers_llama, [WHOLE, TP], ["--model-impl=paddleformers"], marks=recent),
     ],
 )
-def test_the_parameters_are_the_stock_loaders(tmp_path, monkeypatch, verdict, vision_towers, model, run):
+def test_the_parameters_are_the_stock_loaders(tmp_path, monkeypatch, cache_status, vision_towers, model, run):
     folder = written(tmp_path, *model())
     right = by_stock(folder, **run)
     assert loaded(folder, **run) == right
     if "quantization" in run:
         monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
-        assert loaded(folder, **run) == right and verdict().endswith("saved")
-        assert loaded(folder, **run) == right and verdict() == "hit"
+        assert loaded(folder, **run) == right and cache_status().endswith("saved")
+        assert loaded(folder, **run) == right and cache_status() == "hit"
 
 
 @pytest.mark.parametrize("run", [WHOLE, TP], ids=["whole", "tp"])

@@ -99,7 +99,7 @@ def rope_scaling(monkeypatch):
 
 
 @pytest.fixture
-def verdict(caplog):
+def cache_status(caplog):
     caplog.set_level(logging.INFO, "fd_loader")
     return lambda: [message for message in caplog.messages if message.startswith("loaded ")][-1].partition("cache: ")[2]
 
@@ -112,19 +112,19 @@ def cache(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "run"), RUNS)
-def test_recorded_run(recorded, tmp_path, monkeypatch, verdict, name, run):
+def test_recorded_run(recorded, tmp_path, monkeypatch, cache_status, name, run):
     folder = recorded(name)
     parameters = expected(folder, run)
-    assert loaded(folder, **options(run)) == parameters and verdict() == "off"
+    assert loaded(folder, **options(run)) == parameters and cache_status() == "off"
     monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
     monkeypatch.setenv("FD_LOADER_CACHE_DIR", str(tmp_path / "live"))
     if run["quantization"]:
-        assert loaded(folder, **options(run)) == parameters and verdict().endswith("), saved")
-        assert loaded(folder, **options(run)) == parameters and (verdict() == "hit" or not PRE_SHARDS)
+        assert loaded(folder, **options(run)) == parameters and cache_status().endswith("), saved")
+        assert loaded(folder, **options(run)) == parameters and (cache_status() == "hit" or not PRE_SHARDS)
     if PRE_SHARDS:
         monkeypatch.setenv("FD_LOADER_CACHE_DIR", str(tmp_path / "built"))
         assert main(["cache", "build", str(folder), *flags(run)]) == 0
-        assert loaded(folder, **options(run)) == parameters and verdict() == "hit"
+        assert loaded(folder, **options(run)) == parameters and cache_status() == "hit"
     shutil.rmtree(tmp_path)
 
 
@@ -236,15 +236,15 @@ def test_a_tied_model_whose_class_does_not_tie(recorded, tmp_path):
     assert cpu_host.raw_bytes(tensors["lm_head.linear.weight"]) == table[512:].T.tobytes()
 
 
-def test_a_damaged_entry_is_dropped_and_the_model_loaded_as_a_miss(recorded, cache, verdict):
+def test_a_damaged_entry_is_dropped_and_the_model_loaded_as_a_miss(recorded, cache, cache_status):
     folder, run = recorded("deepseek_v3"), {"quantization": "wint8"}
     right = loaded(folder, **run)
     (path,) = cache.glob("*/model.safetensors")
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 4
     path.write_bytes(data)
-    assert loaded(folder, **run) == right and "damaged" in verdict() and verdict().endswith("saved")
-    assert loaded(folder, **run) == right and verdict() == "hit"
+    assert loaded(folder, **run) == right and "damaged" in cache_status() and cache_status().endswith("saved")
+    assert loaded(folder, **run) == right and cache_status() == "hit"
 
 
 def test_redundant_experts_are_refused_where_the_layer_has_no_slots(recorded):
@@ -270,7 +270,7 @@ def divide(divisor, number):
 
 @pytest.mark.parametrize("load_choices", ["default_v1", "default"])
 @pytest.mark.parametrize("value", [[0.5, 0.25], 0.25])
-def test_each_rank_gets_its_own_kv_scales(recorded, tmp_path, monkeypatch, cache, verdict, load_choices, value):
+def test_each_rank_gets_its_own_kv_scales(recorded, tmp_path, monkeypatch, cache, cache_status, load_choices, value):
     monkeypatch.setattr(paddle.Tensor, "__rtruediv__", divide)
     folder = changed(recorded, tmp_path / "m", "ernie4_5_moe_paddle", quantization_config=FP8_KV)
     write_json(folder / "kv_cache_scale.json", kv_scales(2, value))
@@ -281,17 +281,17 @@ def test_each_rank_gets_its_own_kv_scales(recorded, tmp_path, monkeypatch, cache
     if load_choices == "default_v1" and PRE_SHARDS:
         shutil.rmtree(cache)
         assert main(["cache", "build", str(folder), "--quantization", "none", "--arch", "80", "-tp", "2"]) == 0
-        assert loaded(folder, tp=2, rank=1) == digests(model) and verdict() == "hit"
+        assert loaded(folder, tp=2, rank=1) == digests(model) and cache_status() == "hit"
 
 
-def test_edited_kv_scales_among_the_weights_are_a_miss(recorded, tmp_path, monkeypatch, cache, verdict):
+def test_edited_kv_scales_among_the_weights_are_a_miss(recorded, tmp_path, monkeypatch, cache, cache_status):
     monkeypatch.setattr(paddle.Tensor, "__rtruediv__", divide)
     for magnitude in (224, 112):
         scales = dict.fromkeys(kv_scales(2, 1), np.full(2, magnitude, np.float32))
         folder = changed(recorded, tmp_path / "m", "ernie4_5_moe_paddle", scales, quantization_config=FP8_KV)
         attention = cpu_host.load(folder).ernie.layers[1].self_attn.attn
         assert attention.cache_v_scale.cast("float32").tolist() == [448 / magnitude] * 2
-        assert verdict().endswith("), saved")
+        assert cache_status().endswith("), saved")
 
 
 def with_draft(recorded, folder, name):
@@ -334,25 +334,25 @@ def load_draft(folder, draft_folder=None, **run):
 
 
 @pytest.mark.parametrize("name", ["ernie4_5_moe_paddle", pytest.param("glm4_moe", marks=recent)])
-def test_draft_models(recorded, tmp_path, monkeypatch, verdict, name):
+def test_draft_models(recorded, tmp_path, monkeypatch, cache_status, name):
     folder, run = with_draft(recorded, tmp_path / "m", name), {"tp": 2, "rank": 1, "quantization": "wint8"}
     with stock():
         right = load_draft(folder, **run)
     assert load_draft(folder, **run) == right
     monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
-    assert load_draft(folder, **run) == right and verdict().startswith("miss")
-    assert load_draft(folder, **run) == right and verdict() == "hit"
+    assert load_draft(folder, **run) == right and cache_status().startswith("miss")
+    assert load_draft(folder, **run) == right and cache_status() == "hit"
     if PRE_SHARDS:
         shutil.rmtree(folder / ".cache")
         assert (
             main(["cache", "build", str(folder), "--quantization", "wint8", "--arch", "80", "-tp", "2", "--draft"]) == 0
         )
-        assert load_draft(folder, **run) == right and verdict() == "hit"
+        assert load_draft(folder, **run) == right and cache_status() == "hit"
 
 
 @recent
 @pytest.mark.parametrize("shared", [False, True], ids=["own cache", "shared cache"])
-def test_a_draft_in_a_folder_of_its_own(recorded, tmp_path, monkeypatch, capsys, verdict, shared):
+def test_a_draft_in_a_folder_of_its_own(recorded, tmp_path, monkeypatch, capsys, cache_status, shared):
     name, run = "ernie4_5_moe_paddle", {"quantization": "wint8"}
     mixed, folder = with_draft(recorded, tmp_path / "mixed", name), changed(recorded, tmp_path / "m", name)
     draft = {key: array for key, array in read_back(mixed).items() if ".mtp_" in key}
@@ -362,7 +362,7 @@ def test_a_draft_in_a_folder_of_its_own(recorded, tmp_path, monkeypatch, capsys,
     monkeypatch.setenv("FD_LOADER_CACHE_DIR", str(tmp_path / "cache") if shared else "")
     assert main(["cache", "build", str(folder), "--quantization", "wint8", "--arch", "80", "--draft"]) == 0
     for given in (folder / "mtp", folder):
-        assert load_draft(folder, given, **run) == right and verdict() == "hit"
+        assert load_draft(folder, given, **run) == right and cache_status() == "hit"
 
     write(folder / "mtp", {key: -array for key, array in draft.items()}, CASES[name]["config"])
     capsys.readouterr()
@@ -401,17 +401,17 @@ def machete(monkeypatch):
     ("name", "quantization", "tp"),
     [("qwen3", "wint4", 1), ("ernie4_5_moe_paddle", "wint4", 2), ("deepseek_v3", "wint8", 8)],
 )
-def test_machete_codes_are_prepacked_once(recorded, tmp_path, cache, verdict, machete, name, quantization, tp):
+def test_machete_codes_are_prepacked_once(recorded, tmp_path, cache, cache_status, machete, name, quantization, tp):
     folder, run = recorded(name), {"quantization": quantization, "tp": tp}
     right = loaded(folder, **run)
     on_miss = sorted(machete)
-    assert on_miss and loaded(folder, **run) == right and verdict() == "hit" and sorted(machete) == on_miss
+    assert on_miss and loaded(folder, **run) == right and cache_status() == "hit" and sorted(machete) == on_miss
 
     shutil.rmtree(cache)
     machete.clear()
     words = ["--quantization", quantization, "--arch", "90", "-tp", str(tp), "--ranks", "0"]
     assert main(["cache", "build", str(folder), *words]) == 0
-    assert loaded(folder, **run) == right and verdict() == "hit" and sorted(machete) == on_miss
+    assert loaded(folder, **run) == right and cache_status() == "hit" and sorted(machete) == on_miss
 
 
 @contextlib.contextmanager
@@ -509,7 +509,7 @@ def resized(folder, name, vocab_size=1024, inner=512, dtype="bfloat16", **config
         ("ernie4_5_moe_torch", {"inner": 128}, {"tp": 4, "dp": 2, "ep": True, "rank": 6, "quantization": "wint4"}),
     ],
 )
-def test_other_sizes_by_every_route(tmp_path, monkeypatch, verdict, name, sizes, run, in_folders):
+def test_other_sizes_by_every_route(tmp_path, monkeypatch, cache_status, name, sizes, run, in_folders):
     folder = resized(tmp_path / "m", name, **sizes)
     right = by_stock(folder, **run)
     if in_folders:
@@ -517,24 +517,24 @@ def test_other_sizes_by_every_route(tmp_path, monkeypatch, verdict, name, sizes,
         assert main(["shard", str(folder), str(tmp_path / "cut"), *words]) == 0
         folder = tmp_path / "cut"
     monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
-    assert loaded(folder, **run) == right and verdict().endswith("), saved") == bool(run["quantization"])
+    assert loaded(folder, **run) == right and cache_status().endswith("), saved") == bool(run["quantization"])
     if run["quantization"]:
-        assert loaded(folder, **run) == right and verdict() == "hit"
+        assert loaded(folder, **run) == right and cache_status() == "hit"
         shutil.rmtree(folder / ".cache")
     assert main(["cache", "build", str(folder), *flags({"dp": 1, "ep": False, "sequence_parallel": False, **run})]) == 0
-    assert loaded(folder, **run) == right and verdict() == "hit"
+    assert loaded(folder, **run) == right and cache_status() == "hit"
 
 
 @recent
 @pytest.mark.parametrize("quantization", ["wint4", "block_wise_fp8"])
-def test_a_float16_server(recorded, tmp_path, monkeypatch, verdict, quantization):
+def test_a_float16_server(recorded, tmp_path, monkeypatch, cache_status, quantization):
     folder = changed(recorded, tmp_path, "ernie4_5_moe_paddle", dtype="float16")
     run = {"tp": 2, "dp": 1, "ep": False, "rank": 1, "sequence_parallel": False, "quantization": quantization}
     right = by_stock(folder, dtype="float16", **run)
     assert right["ernie.norm.weight"][0] == "float16" and loaded(folder, dtype="float16", **run) == right
     monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
     assert main(["cache", "build", str(folder), *flags(run)]) == 0
-    assert loaded(folder, dtype="float16", **run) == right and verdict() == "hit"
+    assert loaded(folder, dtype="float16", **run) == right and cache_status() == "hit"
 
 
 def ernie_vl(recorded, folder):
@@ -584,12 +584,12 @@ def vision_towers(monkeypatch):
 
 @recent
 @pytest.mark.parametrize("run", [{}, {"tp": 2, "rank": 1}, {"dp": 4, "ep": True, "rank": 2, "quantization": "wint4"}])
-def test_ernie_vl(recorded, tmp_path, monkeypatch, verdict, vision_towers, run):
+def test_ernie_vl(recorded, tmp_path, monkeypatch, cache_status, vision_towers, run):
     folder = ernie_vl(recorded, tmp_path)
     right = by_stock(folder, **run)
     monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
     for ending in ("), saved", "hit") if "quantization" in run else ("not quantized)",):
-        assert loaded(folder, **run) == right and verdict().endswith(ending)
+        assert loaded(folder, **run) == right and cache_status().endswith(ending)
 
 
 @pytest.mark.parametrize("run", [{}, {"tp": 2, "rank": 1}, {"tp": 2, "dp": 2, "ep": True, "rank": 2}])
@@ -615,7 +615,7 @@ def test_qkv_that_is_stored_by_kv_head(recorded, tmp_path, run):
     assert loaded(folder, **run) == by_stock(recorded(name), **run)
 
 
-@pytest.fixture(params=["proven", "other"])
+@pytest.fixture(params=["tested", "other"])
 def any_class(request, monkeypatch):
     """Models that are planned by their family's rules, and those that get whole tensors."""
     if request.param == "other":
@@ -667,7 +667,9 @@ def test_a_parameter_that_the_constructor_initializes_must_be_loaded_too(recorde
         *(("ernie4_5_moe_paddle", loader, form) for loader in ("default_v1", "default") for form in ("", "turned")),
     ],
 )
-def test_a_stored_head_is_the_head(recorded, tmp_path, cache, verdict, any_class, name, load_choices, stored_as, run):
+def test_a_stored_head_is_the_head(
+    recorded, tmp_path, cache, cache_status, any_class, name, load_choices, stored_as, run
+):
     head = read_back(recorded(name))["lm_head.weight"]
     stored = {stored_as if "." in stored_as else "lm_head.weight": head.T if stored_as == "turned" else head}
     folder = changed(recorded, tmp_path / "m", name, stored, ["lm_head.weight"], tie_word_embeddings=True)
@@ -677,7 +679,7 @@ def test_a_stored_head_is_the_head(recorded, tmp_path, cache, verdict, any_class
         right = by_stock(recorded(name), **run)
     assert loaded(folder, load_choices=load_choices, **run) == right
     if load_choices == "default_v1" and PRE_SHARDS:
-        assert loaded(folder, **run) == right and verdict() == "hit"
+        assert loaded(folder, **run) == right and cache_status() == "hit"
 
 
 def with_kv_scales(recorded, folder, values, zero_points=None, **settings):
@@ -699,7 +701,7 @@ def with_kv_scales(recorded, folder, values, zero_points=None, **settings):
     ids=["by head", "by head, cut", "one", "by channel, cut"],
 )
 def test_int8_kv_scales_are_never_repeated(
-    recorded, tmp_path, monkeypatch, cache, verdict, load_choices, stored, run, own
+    recorded, tmp_path, monkeypatch, cache, cache_status, load_choices, stored, run, own
 ):
     monkeypatch.setattr(paddle.Tensor, "__rtruediv__", divide)
     folder = with_kv_scales(recorded, tmp_path / "m", stored, kv_cache_quant_type="int8")
@@ -708,7 +710,7 @@ def test_int8_kv_scales_are_never_repeated(
     assert attention.cache_k_out_scale.cast("float32").tolist() == own
     assert attention.cache_k_scale.cast("float32").tolist() == [1 / value for value in own]
     if load_choices == "default_v1" and PRE_SHARDS:
-        assert loaded(folder, **run) == digests(model) and verdict() == "hit"
+        assert loaded(folder, **run) == digests(model) and cache_status() == "hit"
 
 
 @pytest.mark.parametrize("cause", ["speculative", "FLASH_ATTN"])
@@ -861,7 +863,7 @@ def paddleocr_vl(folder, without=()):
     return write(folder, {k: make_tensor(k, "bfloat16", s) for k, s in shapes.items() if k not in without}, config)
 
 
-def test_paddleocr_vl_starts_without_its_unused_attention_head(tmp_path, monkeypatch, verdict):
+def test_paddleocr_vl_starts_without_its_unused_attention_head(tmp_path, monkeypatch, cache_status):
     folder, run = paddleocr_vl(tmp_path), {"quantization": "wint8"}
     with stock():
         theirs = cpu_host.tensors(cpu_host.load(folder, **run))
@@ -870,6 +872,6 @@ def test_paddleocr_vl_starts_without_its_unused_attention_head(tmp_path, monkeyp
     monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
     for ending in ("saved", "hit"):
         ours = cpu_host.tensors(cpu_host.load(folder, **run))
-        assert {name: cpu_host.raw_bytes(ours[name]) for name in right} == right and verdict().endswith(ending)
+        assert {name: cpu_host.raw_bytes(ours[name]) for name in right} == right and cache_status().endswith(ending)
     with pytest.raises(LoaderError, match="1 parameter.*encoder.layers.0.self_attn.out_proj.bias"):
         loaded(paddleocr_vl(folder, ["visual.vision_model.encoder.layers.0.self_attn.out_proj.bias"]))

@@ -44,7 +44,9 @@ def host(monkeypatch, caplog, tmp_path, recorded):
     return SimpleNamespace(
         load=load,
         cache=lambda: monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1"),
-        verdict=lambda: [line for line in caplog.messages if line.startswith("loaded ")][-1].partition("cache: ")[2],
+        cache_status=lambda: [line for line in caplog.messages if line.startswith("loaded ")][-1].partition("cache: ")[
+            2
+        ],
     )
 
 
@@ -88,15 +90,15 @@ def test_the_entry_point_is_cheap_to_import():
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: "-".join(map(str, options(run).values())))
 def test_recorded_parameters_by_every_route(host, recorded, tmp_path, run):
-    assert digests(host.load(**options(run))) == run["parameters"] and host.verdict() == "off"
+    assert digests(host.load(**options(run))) == run["parameters"] and host.cache_status() == "off"
     assert digests(host.load(**options(run), without="is_pre_sharded")) == run["parameters"]
     host.cache()
     if run["quantization"]:
-        assert digests(host.load(**options(run))) == run["parameters"] and host.verdict().endswith("), saved")
-        assert digests(host.load(**options(run))) == run["parameters"] and host.verdict() == "hit"
+        assert digests(host.load(**options(run))) == run["parameters"] and host.cache_status().endswith("), saved")
+        assert digests(host.load(**options(run))) == run["parameters"] and host.cache_status() == "hit"
         shutil.rmtree(tmp_path / "cache")
     assert main(["cache", "build", str(recorded(NAME)), *flags(run)]) == 0
-    assert digests(model := host.load(**options(run))) == run["parameters"] and host.verdict() == "hit"
+    assert digests(model := host.load(**options(run))) == run["parameters"] and host.cache_status() == "hit"
     assert model.received == []
 
 
@@ -136,11 +138,13 @@ def test_a_miss_says_what_differed_and_damage_is_repaired(host, recorded, tmp_pa
     host.cache()
     right = digests(host.load(folder, quantization="wint8"))
     (folder / "config.json").write_text((folder / "config.json").read_text().replace("10000", "20000"))
-    assert digests(host.load(folder, quantization="wint8")) == right and "differs in rope_theta" in host.verdict()
+    assert digests(host.load(folder, quantization="wint8")) == right and "differs in rope_theta" in host.cache_status()
     (path,) = tmp_path.glob("cache/*/model.safetensors")
     path.write_bytes(path.read_bytes()[:-4] + b"oops")
-    assert digests(host.load(folder, quantization="wint8")) == right and "damaged" in host.verdict()
-    assert digests(host.load(folder, quantization="wint8")) == right and host.verdict() == "hit" and not path.exists()
+    assert digests(host.load(folder, quantization="wint8")) == right and "damaged" in host.cache_status()
+    assert (
+        digests(host.load(folder, quantization="wint8")) == right and host.cache_status() == "hit" and not path.exists()
+    )
     assert fd.cached(folder, quantization="wint8", arch=80).hit
 
 
@@ -153,26 +157,26 @@ def test_an_entry_that_does_not_fit_the_live_model_is_a_miss(host):
     host.cache()
     host.load(quantization="wint8")
     assert host.load(model_class=Wider, quantization="wint8").model.norm.weight.dtype == paddle.float32
-    assert re.match(r"miss .*model.norm.weight \(bfloat16\[384\] into float32\[384\]\)", host.verdict())
+    assert re.match(r"miss .*model.norm.weight \(bfloat16\[384\] into float32\[384\]\)", host.cache_status())
 
 
 def test_a_cache_that_cannot_be_written_never_stops_a_start(host, tmp_path):
     (tmp_path / "cache").write_text("not a folder")
     right = digests(host.load(quantization="wint8"))
     host.cache()
-    assert digests(host.load(quantization="wint8")) == right and "cannot be written" in host.verdict()
+    assert digests(host.load(quantization="wint8")) == right and "cannot be written" in host.cache_status()
     host.load(quantization="wint8", extra={"cache_dir": str(tmp_path / "other")})
-    assert host.verdict().endswith("), saved")
+    assert host.cache_status().endswith("), saved")
 
 
 def test_machete_codes_are_prepacked_once(host, recorded, tmp_path):
     host.cache()
     right = digests(host.load(arch=90, quantization="wint8"))
     assert right["model.layers.0.mlp.down_proj.weight"][0] == "int32"
-    assert digests(host.load(arch=90, quantization="wint8")) == right and host.verdict() == "hit"
+    assert digests(host.load(arch=90, quantization="wint8")) == right and host.cache_status() == "hit"
     assert b'"prepacked"' in next(tmp_path.glob("cache/*/manifest.json")).read_bytes()
     assert not fd.cached(recorded(NAME), quantization="wint8", arch=90).hit
-    assert digests(host.load(arch=90, quantization="wint8")) == right and host.verdict() == "hit"
+    assert digests(host.load(arch=90, quantization="wint8")) == right and host.cache_status() == "hit"
 
 
 @pytest.mark.parametrize(
@@ -240,9 +244,9 @@ def test_only_blocks_that_are_known_to_be_unused_may_stay_empty(host):
     right = digests(host.load(quantization="wint8"))
     host.cache()
     ocr = named("PaddleOCRVLForConditionalGeneration", WithTower)
-    for verdict in ("saved", "hit"):
+    for cache_status in ("saved", "hit"):
         assert digests(host.load(model_class=ocr, quantization="wint8")).items() > right.items()
-        assert host.verdict().endswith(verdict)
+        assert host.cache_status().endswith(cache_status)
     with pytest.raises(fd.LoaderError, match="head.attention.q_proj.bias"):
         host.load(model_class=WithTower)
     ocr.block = "encoder"
@@ -281,10 +285,10 @@ def test_a_stored_head_is_the_head(host, recorded, tmp_path, model_class, stored
     stored = {"lm_head.weight": head.T} if stored_as == "turned" else {stored_as: head}
     folder = changed(recorded, tmp_path, stored, ["lm_head.weight"], tie_word_embeddings=True)
     host.cache()
-    for verdict in ("saved", "hit"):
+    for cache_status in ("saved", "hit"):
         model = host.load(folder, tp=2, rank=1, quantization="wint8", model_class=model_class)
         assert np.array_equal(small_host.array(model.lm_head.linear.weight), head[512:].T)
-        assert host.verdict().endswith(verdict)
+        assert host.cache_status().endswith(cache_status)
 
 
 def test_a_v0_model_with_a_stored_head_is_untied(host, recorded, tmp_path):
@@ -374,10 +378,10 @@ def test_redundant_experts_follow_the_live_table(host, name):
     layout["model_class"] = named(name)
     whole = small_host.array(dict(host.load(quantization="wint8").named_parameters())[EXPERTS])
     host.cache()
-    for verdict in ("saved", "hit"):
+    for cache_status in ("saved", "hit"):
         model = host.load(**layout, spare_slots=4, quantization="wint8")
         assert np.array_equal(small_host.array(dict(model.named_parameters())[EXPERTS]), whole[[1, 0, 3, 3, 0, 5]])
-        assert host.verdict().endswith(verdict)
+        assert host.cache_status().endswith(cache_status)
     with pytest.raises(fd.LoaderError, match="has 4 expert slots.*need 6"):
         host.load(**layout)
 

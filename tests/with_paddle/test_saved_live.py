@@ -22,13 +22,13 @@ from fd_loader.tensor.lazy import from_array
 
 @pytest.fixture
 def start(host):  # noqa: F811
-    """Gives the verdict of a start, whose parameters must be those of one without the cache."""
+    """Gives the cache_status of a start, whose parameters must be those of one without the cache."""
     right = {quantization: digests(host.load(quantization=quantization)) for quantization in ("wint8", None)}
     host.cache()
 
     def load(quantization="wint8"):
         assert digests(host.load(quantization=quantization)) == right[quantization]
-        return host.verdict()
+        return host.cache_status()
 
     return load
 
@@ -68,8 +68,8 @@ def test_another_engine_keeps_an_entry_of_the_same_bytes(start, monkeypatch, tmp
         (tmp_path / "model_executor").mkdir()
         (tmp_path / "model_executor" / "linear.py").write_text("INTERLEAVE = 8")
         with_fastdeploy(monkeypatch, __path__=[str(tmp_path)])
-    verdict = start()
-    assert "may pack weights differently" in verdict and "), kept" in verdict and start() == "hit"
+    cache_status = start()
+    assert "may pack weights differently" in cache_status and "), kept" in cache_status and start() == "hit"
     assert list(tmp_path.glob("cache/*/manifest.json")) == [manifest]
     assert main(["cache", "verify", str(recorded(NAME))]) == 0
 
@@ -98,7 +98,7 @@ def test_another_packing_in_the_same_shape_is_a_miss(host, monkeypatch, recorded
     else:
         with_fastdeploy(monkeypatch, __version__="99.0")
     for ending in ("), saved", "hit"):
-        assert digests(host.load(quantization="wint8")) == right and host.verdict().endswith(ending)
+        assert digests(host.load(quantization="wint8")) == right and host.cache_status().endswith(ending)
 
 
 @pytest.mark.parametrize("method", ["wint8", "wint4"])
@@ -116,12 +116,12 @@ def test_an_entry_that_names_no_maker_is_a_hit_by_its_bytes(host, tmp_path, arch
     (manifest,) = tmp_path.glob("cache/*/manifest.json")
     rewrite_manifest(manifest.parent, lambda keys: [keys.pop("code"), keys.pop("engine")])
     for ending in ("hit" if arch == 80 else "the same bytes)", "hit"):
-        assert digests(host.load(quantization="wint8", arch=arch)) == right and host.verdict().endswith(ending)
+        assert digests(host.load(quantization="wint8", arch=arch)) == right and host.cache_status().endswith(ending)
     assert "code" not in json.loads(manifest.read_text())
 
 
 @pytest.mark.parametrize(("code", "ending"), [(errno.ENOSYS, "), saved"), (errno.EAGAIN, "with these options)")])
-def test_the_verdict_is_true_without_the_lock(start, monkeypatch, tmp_path, code, ending):
+def test_the_cache_status_is_true_without_the_lock(start, monkeypatch, tmp_path, code, ending):
     def flock(*arguments):
         raise OSError(code, os.strerror(code))
 

@@ -1,1 +1,1 @@
-"""What `load_weight_utils` needs beyond the core, to keep the habits of FastDeploy's module."""
+"""What `load_weight_utils` needs beyond the core, to behave like FastDeploy's module."""

@@ -14,7 +14,7 @@ from fd_loader.plugin.settings import placement_of, setting
 
 
 def planned(checkpoint: Checkpoint, model_class: Any, fd_config: Any) -> v0.Planned:
-    """By the class's mappings, as the caller expects, unless they fall short and the family's rules are known.
+    """Cut by the class's mappings, as the caller expects. Where those cannot do it, use the family's rules.
 
     Mappings cannot choose among stacked experts, or check rank folders against EP. And from Python 3.11 on,
     FastDeploy's own match no layer's weights.
