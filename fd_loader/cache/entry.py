@@ -29,26 +29,19 @@ Repair = Callable[["DamagedError"], Mapping[str, LazyTensor]]
 
 
 class EntryError(LoaderError):
-    status: str
-    """What `cache list` calls an entry with this fault."""
+    """An entry that cannot be used, whichever model asks for it."""
 
 
 class DamagedError(EntryError):
     """An entry whose bytes are not those that were written."""
 
-    status = "damaged"
-
 
 class NewerFormatError(EntryError):
     """An entry that a later version wrote."""
 
-    status = "newer"
-
 
 class UnreadableError(EntryError):
     """A cache or an entry that this user may not read. It may well be sound."""
-
-    status = "unreadable"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fd_loader.cache.entry import Entry, EntryError
+from fd_loader.cache.entry import DamagedError, Entry, EntryError, NewerFormatError, UnreadableError
 from fd_loader.cache.identity import Identity
 from fd_loader.cache.manifest import built_for
 from fd_loader.cache.matching import check_entry
@@ -16,6 +16,8 @@ from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError, os_errors
 from fd_loader.host.progress import reporting
 from fd_loader.layouts.fastdeploy import share_for
+
+_STATUSES = {DamagedError: "damaged", NewerFormatError: "newer", UnreadableError: "unreadable"}
 
 
 class Finding(NamedTuple):
@@ -74,5 +76,5 @@ class ModelCache:
                 with reporting(None, "Verifying", entry.nbytes) as advance:
                     entry.verify(advance)
         except EntryError as error:
-            return Finding(path, error.status, str(error), entry)
+            return Finding(path, _STATUSES[type(error)], str(error), entry)
         return Finding(path, "ok", None, entry)
