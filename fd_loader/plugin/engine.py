@@ -23,7 +23,7 @@ OUR_PACKING = {"wint8": "8b3d7a646590df6f5da0ee376afd0b71", "wint4": "569505d1dd
 
 
 def engine_name() -> str:
-    """A checkout has no version, so the code of its layers counts too."""
+    """Names this FastDeploy and Paddle. A checkout has no version, so the name includes a hash of its layers' code."""
     fastdeploy = sys.modules.get("fastdeploy")
     built = setting(fastdeploy, "get_version_info", dict)() or {}
     code = [hash_code(os.path.join(folder, "model_executor")) for folder in setting(fastdeploy, "__path__", [])]
@@ -34,13 +34,13 @@ def engine_name() -> str:
 
 
 def as_packed_here(recipe: Recipe) -> Recipe:
-    """If this Paddle orders its codes otherwise than we do, a recipe that no entry built by us has."""
-    methods = [] if recipe.foreign else sorted(OUR_PACKING.keys() & {recipe.dense, recipe.experts})
+    """Mark the recipe unsupported if this Paddle orders its codes otherwise than we do, so no built entry matches."""
+    methods = [] if recipe.unsupported else sorted(OUR_PACKING.keys() & {recipe.dense, recipe.experts})
     other = [f"{method} ({found[:12]})" for method in methods if (found := _packing(method)) != OUR_PACKING[method]]
     if not other:
         return recipe
     log.warning("this Paddle packs %s otherwise than `cache build`, whose entries are not used", " and ".join(other))
-    return replace(recipe, foreign=f"Paddle's own packing of {' and '.join(other)}")
+    return replace(recipe, unsupported=f"Paddle's own packing of {' and '.join(other)}")
 
 
 def probe(method: str) -> Array:
