@@ -63,9 +63,7 @@ class _Copy:
         self.rounding = 2.0**-22 if array.itemsize >= 4 else 2.0**-7
         if not array.size or not (np.isfinite(self.values) & ((self.values > 0) | self.is_zero_point)).all():
             wanted = "finite" if self.is_zero_point else "positive, finite"
-            raise LoaderError(
-                f"{name} must hold {wanted} numbers, not {array.tolist()!r:.80}"
-            )
+            raise LoaderError(f"{name} must hold {wanted} numbers, not {array.tolist()!r:.80}")
 
 
 def _compare(first: _Copy, second: _Copy, placement: Placement) -> None:
