@@ -86,9 +86,9 @@ in_child(lambda: fd.open_checkpoint(sys.argv[1])["w"].numpy())
 def test_while_another_thread_repairs_the_cache(tmp_path):
     script = """
 tensors = fd.cached(sys.argv[1], quantization=None, progress=False)
-threading.Thread(target=tensors._lock.acquire).start()
+threading.Thread(target=tensors._cache._lock.acquire).start()
 time.sleep(0.05)
-in_child(lambda: tensors._lock.acquire())
+in_child(lambda: tensors._cache._lock.acquire())
 """
     run_python("-c", PRELUDE + script, write(tmp_path, model(QWEN_MOE), QWEN_MOE))
 

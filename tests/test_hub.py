@@ -86,3 +86,10 @@ def test_without_the_client(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(fd.LoaderError, match=r"fd_loader\[hub\]"):
         fd.open_checkpoint("org/model")
+
+
+def test_a_timeout_that_means_for_ever_is_one_that_a_socket_can_wait_for(hub, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    hub.files = ["model.safetensors"]
+    fd.open_checkpoint("org/model")
+    assert 86_400 < huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT < 2**31 / 1000

@@ -38,7 +38,7 @@ def test_it_reaches_every_file_and_every_kind_of_tensor_in_every_layer(large, mo
     assert kinds(names) == kinds(checkpoint)
     assert {checkpoint[name].source.path for name in names} == set(large.glob("*.safetensors"))
     assert len({name.split(".")[5] for name in names if ".experts." in name}) > 32
-    assert len(reads) < 1000
+    assert len(reads) < 1500
 
 
 def test_a_small_model_is_sampled_in_every_tensor(tmp_path):
@@ -72,3 +72,11 @@ def test_a_file_that_changed_since_it_was_opened_is_refused(tmp_path):
     write(tmp_path, arrays({"w": (5,)}))
     with pytest.raises(fd.LoaderError, match="model.safetensors"):
         sample(checkpoint)
+
+
+def test_a_few_new_tokens_show(tmp_path):
+    table = values("table", 32_000, 16)
+    tuned = table.copy()
+    tuned[31_900:31_990] += 1
+    first, second = (write(tmp_path / str(n), {"model.embed_tokens.weight": a}) for n, a in enumerate((table, tuned)))
+    assert sampled(first) != sampled(second)

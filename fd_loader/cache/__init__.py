@@ -12,6 +12,7 @@ from fd_loader.host.progress import Progress
 from fd_loader.layouts import check_options
 from fd_loader.placement import Placement
 from fd_loader.quantize.recipe import Quantization, Recipe
+from fd_loader.storage.routes import reading
 from fd_loader.tensor.lazy import LazyTensor
 
 
@@ -50,6 +51,7 @@ def cached(
     arch: int | None = None,
     cache_dir: PathLike | None = None,
     threads: int | None = None,
+    io: str | None = None,
     progress: Progress = None,
     **options: Any,
 ) -> CachedTensors:
@@ -61,4 +63,5 @@ def cached(
     options = {name: value for name, value in options.items() if value is not None}
     checkpoint = as_checkpoint(source)
     recipe = Recipe.of(checkpoint.config, quantization, arch, **options)
-    return CachedTensors(RankCache(checkpoint, placement, recipe, cache_dir), threads, progress)
+    with reading(io):
+        return CachedTensors(RankCache(checkpoint, placement, recipe, cache_dir), threads, progress)

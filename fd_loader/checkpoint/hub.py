@@ -18,6 +18,7 @@ from fd_loader.host.forks import postponing_forks
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _OUR_FOLDERS = re.compile(r"|rank[0-9]+|mtp")  # others hold exports for other runtimes
 _SHARD_NUMBER = re.compile(r"-[0-9]+-of-[0-9]+")
+_LONGEST_WAIT = 2_000_000  # seconds; a longer one, as some mirrors ask for, overflows the client's call to epoll
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
@@ -41,6 +42,7 @@ def find_files(
             import huggingface_hub as hub
     except ImportError:
         raise LoaderError(f"{source} is not a local path, and hub ids need the extra `fd_loader[hub]`") from None
+    hub.constants.HF_HUB_ETAG_TIMEOUT = min(hub.constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT)
     with suppress(OSError, ValueError):  # not cached, or only in part
         path = Path(
             hub.snapshot_download(source, revision=revision, allow_patterns="config.json", local_files_only=True)

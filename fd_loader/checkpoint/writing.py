@@ -24,7 +24,7 @@ from fd_loader.pipeline.executor import THREADS, Batch, Pipeline, positive
 from fd_loader.pipeline.filler import Filler
 from fd_loader.pipeline.overflow import naming_overflows
 from fd_loader.pipeline.pieces import slabs
-from fd_loader.storage.routes import IO
+from fd_loader.storage.routes import reading
 from fd_loader.storage.staging import clear_abandoned
 from fd_loader.storage.writer import check_space, creating, publishing
 from fd_loader.tensor.lazy import LazyTensor
@@ -45,7 +45,7 @@ def save(
     *,
     shard_size: int | None = None,
     threads: int | None = None,
-    io: IO = None,
+    io: str | None = None,
     progress: Progress = None,
 ) -> None:
     """Stream tensors into `directory` as safetensors with an index. They appear complete and synced, or not at all.
@@ -54,26 +54,23 @@ def save(
     """
     named = in_order(tensors)
     total = sum(tensor.nbytes for _, tensor in named)
-    with staging(Path(directory), total, "Saving", progress, io) as (stage, filler, advance):
+    with reading(io), staging(Path(directory), total, "Saving", progress) as (stage, filler, advance):
         write_shards(named, stage, filler, advance, shard_size=shard_size, threads=threads)
 
 
 @contextmanager
-def staging(
-    folder: Path, size: int, label: str, progress: Progress = None, io: IO = None
-) -> Iterator[tuple[Path, Filler, Advance]]:
+def staging(folder: Path, size: int, label: str, progress: Progress = None) -> Iterator[tuple[Path, Filler, Advance]]:
     """Where, and with what, to write `size` bytes of weights that appear in `folder` once the block succeeds.
 
     A destination that holds weights already, or has no room, is refused before any work.
     """
-    filler = Filler(io=io)
     with os_errors("write", folder):
         clear_abandoned(folder)
         names = os.listdir(folder) if folder.exists() else []
         if taken := [name for name in names if _is_weights(name) or weight_files([name])]:
             raise LoaderError(f"{folder} holds weights already ({listing(taken, 3)}); choose another folder")
         check_space(folder, size)
-    with publishing(folder, _is_weights) as stage, reporting(progress, label, size) as advance, filler:
+    with publishing(folder, _is_weights) as stage, reporting(progress, label, size) as advance, Filler() as filler:
         yield stage, filler, advance
 
 

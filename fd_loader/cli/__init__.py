@@ -15,6 +15,7 @@ from collections.abc import Sequence
 import fd_loader
 from fd_loader.cli import cache, convert, inspect, load, shard
 from fd_loader.errors import LoaderError, printable_message
+from fd_loader.storage.routes import reading
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -36,7 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
-        status = options.run(options) or 0
+        with reading(options.io):
+            status = options.run(options) or 0
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

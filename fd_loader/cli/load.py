@@ -28,6 +28,7 @@ from fd_loader.layouts import checkpoint as layout
 from fd_loader.loading.delivery import stream
 from fd_loader.placement import Placement
 from fd_loader.planning.share import Share, share_of
+from fd_loader.storage.routes import reading
 from fd_loader.tensor.lazy import LazyTensor
 
 _Plan = Mapping[str, LazyTensor] | RankCache
@@ -60,10 +61,11 @@ def run(options: argparse.Namespace) -> None:
             f"{r['seconds']:.3f}",
             f"{r['gb_per_s']:.2f}",
             r["cache"],
+            r["io"],
         )
         for r in reports
     ]
-    print_table([("rank", "tensors", "loaded", "read", "seconds", "GB/s", "cache"), *rows])
+    print_table([("rank", "tensors", "loaded", "read", "seconds", "GB/s", "cache", "io"), *rows])
 
 
 def _plan(options: argparse.Namespace, checkpoint: Checkpoint, placement: Placement) -> tuple[Share, _Plan]:
@@ -77,10 +79,8 @@ def _plan(options: argparse.Namespace, checkpoint: Checkpoint, placement: Placem
 def _measure(plan: _Plan, framework: str, threads: int | None) -> dict[str, Any]:
     """Stream the tensors and drop them, as a server does once each is on its device."""
     tensors = CachedTensors(plan, threads) if isinstance(plan, RankCache) else plan
-    requests: list[int] = []
-    pairs = stream(
-        tensors, framework=framework, threads=threads, observer=lambda _, __, data: requests.append(len(data))
-    )
+    with reading(None) as routes:
+        pairs = stream(tensors, framework=framework, threads=threads)
     began = time.perf_counter()
     loaded = sum(1 for _ in pairs)
     seconds = time.perf_counter() - began
@@ -88,7 +88,8 @@ def _measure(plan: _Plan, framework: str, threads: int | None) -> dict[str, Any]
     return {
         "tensors": loaded,
         "bytes": held,
-        "bytes_read": sum(requests),
+        "bytes_read": routes.taken.total(),
+        "io": str(routes),
         "cache": ("hit" if tensors.hit else "miss") if isinstance(tensors, CachedTensors) else "off",
         "seconds": seconds,
         "gb_per_s": held / seconds / 1e9,

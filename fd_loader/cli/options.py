@@ -16,6 +16,7 @@ from fd_loader.launch import Claim, agreed, claim
 from fd_loader.placement import MOST_RANKS, Placement, launched
 from fd_loader.planning.share import Share
 from fd_loader.quantize.recipe import METHODS, Recipe
+from fd_loader.storage.routes import IO_CHOICES
 
 Commands = Any  # argparse gives its subparsers no public type
 _T = TypeVar("_T")
@@ -29,6 +30,7 @@ def add_command(
     parser.add_argument("model", help="a folder, a file or a Hugging Face id")
     parser.add_argument("--revision", help="the hub branch, tag or commit")
     parser.add_argument("--json", action="store_true", help="report as JSON")
+    parser.add_argument("--io", choices=IO_CHOICES, help="past the page cache, or through it (default: auto)")
     return parser
 
 

@@ -16,7 +16,6 @@ from fd_loader.loading.targets import Job, match
 from fd_loader.pipeline.executor import Pipeline
 from fd_loader.pipeline.filler import Filler, Observer
 from fd_loader.pipeline.overflow import naming_overflows
-from fd_loader.storage.routes import IO
 from fd_loader.tensor.block_types import as_bytes, block_type
 from fd_loader.tensor.lazy import LazyTensor
 
@@ -29,7 +28,7 @@ def stream(
     framework: str = "paddle",
     threads: int | None = None,
     memory_limit: int | None = None,
-    io: IO = None,
+    io: str | None = None,
     progress: Progress = None,
     observer: Observer | None = None,
 ) -> Generator[tuple[str, Any], None, None]:
@@ -67,7 +66,7 @@ def load(
     framework: str = "paddle",
     device: Any = None,
     threads: int | None = None,
-    io: IO = None,
+    io: str | None = None,
     progress: Progress = None,
     upload: str | None = None,
 ) -> dict[str, Any]:
@@ -86,7 +85,7 @@ def load_into(
     tensors: Mapping[str, Any],
     *,
     threads: int | None = None,
-    io: IO = None,
+    io: str | None = None,
     progress: Progress = None,
     upload: str | None = None,
 ) -> None:

@@ -31,6 +31,7 @@ from fd_loader.planning.share import share_of
 from fd_loader.storage.changes import ChangeGuard
 from fd_loader.storage.file_reader import FileReader
 from fd_loader.storage.files import File
+from fd_loader.storage.routes import Routes
 from fd_loader.tensor.lazy import stored_views
 
 
@@ -52,6 +53,7 @@ class ExpertStore:
         framework: str = "paddle",
         device: Any = None,
         threads: int | None = None,
+        io: str | None = None,
     ) -> None:
         share = share_of(rank_inputs(as_checkpoint(source), placement))
         self._dense, self._experts = by_expert(
@@ -71,13 +73,14 @@ class ExpertStore:
         self._framework = framework
         self._place = place_of(framework, device)
         self._threads = positive("threads", threads, THREADS)
-        self._fetcher = _Fetcher(named, framework, self._place, self._threads, largest)
+        self._io = Routes(io).io
+        self._fetcher = _Fetcher(named, framework, self._place, self._threads, self._io, largest)
         self._cache = ExpertCache(self.sizes, self.budget, self._fetcher)
 
     @cached_property
     def dense(self) -> dict[str, Any]:
         """Every tensor that is not a routed expert's. They are read on first use, and stay, outside the budget."""
-        return load(self._dense, framework=self._framework, device=self._place, threads=self._threads)
+        return load(self._dense, framework=self._framework, device=self._place, threads=self._threads, io=self._io)
 
     @property
     def stats(self) -> ExpertStats:
@@ -123,7 +126,7 @@ class ExpertStore:
             raise LoaderError(f"the model has no sublayer {absent[0]}; attach its experts with `attach_expert`")
         for key, expert in self._experts.items():
             self.attach_expert(modules[expert.prefix], *key)
-        with Filler() as filler:
+        with Filler(io=self._io) as filler:
             fill_jobs([job for job in jobs if job[0] in self._dense], filler, self._threads, None)
 
     def attach_expert(self, module: Any, layer: int, expert: int) -> None:
@@ -205,11 +208,10 @@ class _ExpertForward:
 class _Fetcher:
     """Reads one expert at a call, with threads, files and memory that last as long as the store."""
 
-    def __init__(self, named: Mapping[Key, Named], framework: str, place: Any, threads: int, largest: int) -> None:
-        self._named = named
-        self._framework = framework
-        self._place = place
-        self._threads = threads
+    def __init__(
+        self, named: Mapping[Key, Named], framework: str, place: Any, threads: int, io: str, largest: int
+    ) -> None:
+        self._named, self._framework, self._place, self._threads, self._io = named, framework, place, threads, io
         self._spare = 2 * largest  # an evicted expert's pages go to the next one
         self._guard = ChangeGuard()
         self._guard.watch(file for key in named for file in self._files(key))
@@ -231,7 +233,7 @@ class _Fetcher:
 
     def _start(self) -> None:
         self._pool = ThreadPoolExecutor(self._threads, "fd_loader")
-        self._filler = Filler(allocator=Allocator(self._spare), pool=self._pool)
+        self._filler = Filler(io=self._io, allocator=Allocator(self._spare), pool=self._pool)
         self._filler.readers[File] = FileReader(self._filler.allocator, self._filler.routes, self._guard)
 
     def _files(self, key: Key) -> set[File]:

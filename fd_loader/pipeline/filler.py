@@ -17,7 +17,7 @@ from fd_loader.kernels.copying import copy
 from fd_loader.pipeline.pieces import PIECE, Request, requests
 from fd_loader.pipeline.shared_reads import SharedReads
 from fd_loader.storage.blob import Blob, Reader
-from fd_loader.storage.routes import IO, Routes
+from fd_loader.storage.routes import Routes
 from fd_loader.tensor.lazy import Computation, LazyTensor, Output, View, with_inputs
 
 Observer = Callable[[Any, int, Array], None]
@@ -35,7 +35,7 @@ class Filler:
         self,
         observer: Observer | None = None,
         *,
-        io: IO = None,
+        io: str | None = None,
         allocator: Allocator | None = None,
         pool: Executor | None = None,
     ) -> None:

@@ -42,7 +42,8 @@ def check_unknown_model(index: ModelIndex, folder: Path) -> None:
             outside.append(tensor)
     for prefix, layers in stacks.items():
         is_decoder = prefix == f"{index.root}layers." if index.root is not None else len(stacks) == 1
-        _check_count(index, folder, layers, is_decoder)
+        if is_decoder or all(any(_ESSENTIAL.search(_module(name)) for name in layer) for layer in layers.values()):
+            _check_count(index, folder, layers, is_decoder)  # other sequences have gaps where a step has no weights
         _check_peers(folder, prefix, layers)
         if is_decoder:
             _check_routers(index, folder, layers)
@@ -60,9 +61,10 @@ def _tensors(index: ModelIndex) -> dict[str, LazyTensor]:
 
 
 def _check_count(index: ModelIndex, folder: Path, layers: Mapping[int, _Layer], is_decoder: bool) -> None:
-    """Of several counts the least holds: LongCat's `num_hidden_layers` is of half layers."""
+    """Of several counts the least holds: LongCat and Dory count a layer's halves in `num_hidden_layers`."""
     config = index.config
     counts = [config.layers if key == _COUNTS[0] else config.get(key) for key in _COUNTS]
+    counts += [config.layers // 2] * (config.text("model_type") == "dory")
     stated = min((count for count in counts if type(count) is int and count > 0), default=0) if is_decoder else 0
     count = max(stated, max(layers) + 1)
     if (absent := next((n for n in range(count) if n not in layers), None)) is not None and (is_decoder or absent):

@@ -27,6 +27,7 @@ from fd_loader.plugin.live_parameters import own_parameters, release, restore
 from fd_loader.plugin.mappings import Action
 from fd_loader.plugin.server_cache import ServerCache
 from fd_loader.plugin.settings import on_cuda, option, overriding, placement_of, reading_options
+from fd_loader.storage.routes import reading
 from fd_loader.tensor.lazy import LazyTensor
 
 log = logging.getLogger(__name__)
@@ -96,13 +97,17 @@ class RankLoad:
         self._placement = placement_of(self._fd_config)
         self._checkpoint = open_checkpoint(self._fd_config.model_config.model)
         self._checkpoint.rank(self._placement.tp_size, self._placement.tp_rank)
-        self.cache = ServerCache(self._fd_config, self._checkpoint, self._placement, self._cacheable)
+        self._look_up_cache()
         return None, claim(self._checkpoint, [])
+
+    def _look_up_cache(self) -> None:
+        with reading(self._options["io"]):
+            self.cache = ServerCache(self._fd_config, self._checkpoint, self._placement, self._cacheable)
 
     def _plan_v1(self, model: Any) -> tuple[None, Claim]:
         if (placement := live_placement(model, self._placement)) != self._placement:
             self._placement = placement
-            self.cache = ServerCache(self._fd_config, self._checkpoint, placement, self._cacheable)
+            self._look_up_cache()
         if not self.cache.entry:
             self._feed = self._feed_for(model)
         return None, Claim({}, absent_experts(model))
@@ -154,10 +159,12 @@ class RankLoad:
 
     def _finish(self, fill: Callable[[], Mapping[str, LazyTensor]]) -> None:
         def step() -> tuple[None, Claim]:
-            size = sum(tensor.nbytes for tensor in fill().values())
+            with reading(self._options["io"]) as routes:
+                size = sum(tensor.nbytes for tensor in fill().values())
             seconds = time.perf_counter() - self._began
             speed = size / seconds / 1e9
-            log.info("loaded %d bytes in %.2f s (%.2f GB/s); cache: %s", size, seconds, speed, self.cache.status)
+            line = "loaded %d bytes in %.2f s (%.2f GB/s); io: %s; cache: %s"
+            log.info(line, size, seconds, speed, routes, self.cache.status)
             return None, Claim({}, {})
 
         _agreed(step)

@@ -16,9 +16,10 @@ from fd_loader.errors import LoaderError, listing
 from fd_loader.loading.filling import wants_ring
 from fd_loader.placement import Placement
 from fd_loader.quantize.recipe import INTEGER_METHODS, Recipe
+from fd_loader.storage.routes import Routes
 
 # The first three are FastDeploy's own.
-_OPTIONS = ("enable_multithread_load", "num_threads", "disable_mmap", "memory_limit", "cache_dir", "upload")
+_OPTIONS = ("enable_multithread_load", "num_threads", "disable_mmap", "memory_limit", "io", "cache_dir", "upload")
 
 
 def setting(config: Any, path: str, default: Any = None) -> Any:
@@ -61,12 +62,13 @@ def placement_of(fd_config: Any) -> Placement:
 
 
 def reading_options(load_config: Any) -> dict[str, Any]:
-    """`threads` and `memory_limit`. `disable_mmap` has no effect, since no file is ever read through a mapping."""
+    """`threads`, `memory_limit` and `io`. `disable_mmap` has no effect, since no file is read through a mapping."""
     extra = _extra_config(load_config)
     threads = extra.get("num_threads", _number("FD_LOADER_THREADS"))
     return {
         "threads": threads if extra.get("enable_multithread_load", True) else 1,
         "memory_limit": extra.get("memory_limit", _number("FD_LOADER_MEMORY_LIMIT")),
+        "io": Routes(extra.get("io")).io,
     }
 
 

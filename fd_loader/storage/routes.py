@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from fd_loader.errors import LoaderError
 
 IO_VARIABLE = "FD_LOADER_IO"
 IO_CHOICES = ("auto", "direct", "buffered")
 
+_enclosing: ContextVar[Routes | None] = ContextVar("routes", default=None)
+
 
 class Routes:
-    """A checked setting, and a count of the bytes read under it. Pass one as `io` to learn the route afterwards."""
+    """A checked setting, and a count of the bytes read under it. None is that of `reading`, or else the variable."""
 
-    def __init__(self, io: IO = None) -> None:
-        choice = (os.environ.get(IO_VARIABLE) or "auto") if io is None else io
-        self.io: str = choice.io if isinstance(choice, Routes) else choice
-        self.taken: Counter[str] = choice.taken if isinstance(choice, Routes) else Counter(direct=0, buffered=0)
+    def __init__(self, io: str | None = None) -> None:
+        enclosing = _enclosing.get()
+        default = enclosing.io if enclosing else os.environ.get(IO_VARIABLE) or "auto"
+        self.io: str = default if io is None else io
+        self.taken: Counter[str] = enclosing.taken if enclosing else Counter(direct=0, buffered=0)
         if self.io not in IO_CHOICES:
             name = IO_VARIABLE if io is None else "io"
-            raise LoaderError(f'{name} must be "auto", "direct" or "buffered", not {choice!r:.80}')
+            raise LoaderError(f'{name} must be "auto", "direct" or "buffered", not {self.io!r:.80}')
 
     def __str__(self) -> str:
         """Such as "direct 98%, buffered 2%"."""
@@ -28,4 +34,13 @@ class Routes:
         return ", ".join(shares) or "nothing read"
 
 
-IO = str | Routes | None
+@contextmanager
+def reading(io: str | None) -> Iterator[Routes]:
+    """The setting for all loads that this thread begins within the block, and the count of their bytes."""
+    routes = Routes(io)
+    routes.taken = Counter(direct=0, buffered=0)
+    token = _enclosing.set(routes)
+    try:
+        yield routes
+    finally:
+        _enclosing.reset(token)

@@ -53,6 +53,7 @@ def config_of(header: Header, origin: str) -> Config:
     if model_type not in MODELS:
         # The prefix keeps a family of the same name from being applied to GGUF's own tensor names.
         values = {"model_type": f"gguf/{architecture}", "num_experts": own.get("expert_count")}
+        values["num_hidden_layers"] = own.get("block_count")
         return Config({**values, "gguf": header.metadata}, origin)
 
     class_name, experts_key = MODELS[model_type]
