@@ -133,3 +133,12 @@ def test_an_expert_store(tmp_path):
         rewrite_and_chmod(tmp_path / "model.safetensors")
         with pytest.raises(fd.LoaderError, match="changed or replaced"):
             store.get(0, 2)
+
+
+def test_a_stream_with_the_default_limit_outlives_a_chmod(tmp_path):
+    tensors = arrays({f"layers.{n}.w": (1 << 20,) for n in range(24)})
+    taken = dict(
+        [next(pairs := fd.stream(fd.open_checkpoint(write(tmp_path, tensors)), framework="numpy", progress=False))]
+    )
+    chmod(tmp_path / "model.safetensors")
+    assert_same(taken | dict(pairs), tensors)

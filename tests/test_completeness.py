@@ -1,12 +1,15 @@
 """A model is complete, or it is refused on every rank and in every layout."""
 
 import json
+import re
 
+import numpy as np
 import pytest
-from checkpoints import ERNIE_MOE, LLAMA, QWEN_MOE, arrays, draft_shapes, model, read_back, write
+from checkpoints import ERNIE_MOE, FP8, LLAMA, QWEN_MOE, arrays, draft_shapes, model, read_back, write
 from transformers_models import MODELS
 
 import fd_loader as fd
+from fd_loader.cli import main
 
 RANKS = [fd.Placement(), fd.Placement(ep_size=2, pp_size=2), fd.Placement(tp_size=2, tp_rank=1, role="attention")]
 
@@ -107,3 +110,147 @@ def test_one_matrix_the_other_way_round_is_refused(tmp_path):
     tensors, name = model(LLAMA), "model.layers.1.self_attn.k_proj.weight"
     with pytest.raises(fd.LoaderError, match=rf"{name} has .*one is stored \[in, out\]"):
         fd.plan(write(tmp_path, tensors | {name: tensors[name].reshape(40, 32)}, LLAMA))
+
+
+def unknown(folder, tensors, **changes):
+    return fd.plan(
+        write(folder, tensors, QWEN_MOE | {"model_type": "novel", "architectures": ["NovelForCausalLM"]} | changes)
+    )
+
+
+@pytest.mark.parametrize(
+    ("absent", "message"),
+    [
+        (r"1\.mlp\.experts\.7\.", r"model.layers.1.mlp.experts.7\."),
+        (r"\.experts\.", "the experts of layer 0"),
+        (r"1\.mlp\.experts.*down_proj", "model.layers.1.mlp.experts.#.down_proj"),
+        (r"1\.self_attn\.o_proj", "model.layers.1.self_attn.o_proj"),
+        ("lm_head", "its head or its embedding"),
+    ],
+)
+def test_a_model_of_no_known_family_is_held_to_its_config_and_its_other_layers(tmp_path, absent, message):
+    with pytest.raises(fd.LoaderError, match=f"lacks {message}"):
+        unknown(tmp_path, {name: array for name, array in model(QWEN_MOE).items() if not re.search(absent, name)})
+
+
+@pytest.mark.parametrize("layers", ["transformer.h.", "gpt_neox.layers.", "blk."])
+def test_its_layers_are_counted_under_any_name(tmp_path, layers):
+    tensors = {
+        name.replace("model.layers.", layers).replace("embed_tokens", "wte"): a for name, a in model(QWEN_MOE).items()
+    }
+    assert unknown(tmp_path, tensors).keys() == tensors.keys()
+    for count, message in ((3, "lacks layer 2 of 3"), (1, "has 2 layers, and its config 1")):
+        with pytest.raises(fd.LoaderError, match=message):
+            unknown(tmp_path, tensors, num_hidden_layers=count)
+
+
+def test_its_layers_may_differ_by_design(tmp_path):
+    """One has been pruned to six experts, and takes its keys and values from the layer before."""
+    tensors = without(model(QWEN_MOE), "1.mlp.experts.6", "1.mlp.experts.7", "1.self_attn.k_proj", "1.self_attn.v_proj")
+    tensors |= arrays({"model.layers.1.mlp.gate.weight": (6, 40)})
+    assert unknown(tmp_path, tensors).keys() == tensors.keys()
+
+
+def quantized(parts):
+    """The dense model, with each matrix of its layers stored as `parts` of these shapes and types."""
+    tensors = without(model(LLAMA), "_proj")
+    for name, array in model(LLAMA).items():
+        for part, (shape, dtype) in parts(*array.shape).items() if "_proj" in name else ():
+            tensors[name.replace("weight", part)] = np.ones(shape, dtype)
+    return tensors
+
+
+FORMS = {
+    "W8A8": (
+        {"quant_method": "compressed-tensors"},
+        "weight_scale",
+        lambda n, k: {"weight": ((n, k), "i1"), "weight_scale": ((n, 1), "f4")},
+    ),
+    "NVFP4": (
+        {"quant_method": "modelopt"},
+        "weight_scale",
+        lambda n, k: {"weight": ((n, k // 2), "u1"), "weight_scale": ((n, k // 8), FP8), "weight_scale_2": ((), "f4")},
+    ),
+    "FP8": (
+        {"quant_method": "fp8"},
+        "qscale_weight",
+        lambda n, k: {"weight": ((n, k), FP8), "qscale_weight": ((), "f4"), "qscale_act": ((), "f4")},
+    ),
+    "quanto": (
+        {"quant_method": "quanto"},
+        "weight._scale",
+        lambda n, k: {"weight._data": ((n, k), "i1"), "weight._scale": ((n, 1), "f4")},
+    ),
+    "act-order": (
+        {"quant_method": "gptq", "bits": 4, "group_size": -1, "desc_act": True},
+        "g_idx",
+        lambda n, k: {
+            "qweight": ((k // 8, n), "i4"),
+            "qzeros": ((1, n // 8), "i4"),
+            "scales": ((1, n), "f2"),
+            "g_idx": ((k,), "i4"),
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_codes_need_what_explains_them_under_any_name(tmp_path, form):
+    settings, needed, parts = FORMS[form]
+    config, tensors = LLAMA | {"quantization_config": settings}, quantized(parts)
+    assert fd.plan(write(tmp_path, tensors, config)).keys() == tensors.keys()
+    with pytest.raises(fd.LoaderError, match="lacks model.layers.0"):
+        fd.plan(write(tmp_path, {name: array for name, array in tensors.items() if not name.endswith(needed)}, config))
+
+
+def test_bytes_must_fill_the_configs_matrix(tmp_path):
+    settings, _, parts = FORMS["W8A8"]
+    with pytest.raises(fd.LoaderError, match="does not fit the config"):
+        fd.plan(write(tmp_path, quantized(parts), LLAMA | {"quantization_config": settings, "intermediate_size": 56}))
+
+
+def test_a_config_that_names_its_class_has_that_classs_defaults(tmp_path):
+    config = LLAMA | {
+        "model_type": "mistral",
+        "architectures": ["MistralForCausalLM"],
+        "num_attention_heads": 8,
+        "num_key_value_heads": 8,
+    }
+    tensors = model(config | {"num_attention_heads": 16})
+    short = {
+        key: value for key, value in config.items() if key not in ("num_key_value_heads", "tie_word_embeddings")
+    } | {"num_attention_heads": 16}
+    assert fd.plan(write(tmp_path, tensors, short)).keys() == tensors.keys()
+    with pytest.raises(fd.LoaderError, match="has no lm_head.weight"):
+        fd.plan(write(tmp_path, without(tensors, "lm_head"), short))
+
+
+def test_a_tied_head_may_have_a_bias_of_its_own(tmp_path):
+    config = LLAMA | {"tie_word_embeddings": True}
+    tensors = model(config) | arrays({"lm_head.bias": (100,)})
+    last = fd.plan(write(tmp_path, tensors, config), fd.Placement(pp_size=2, pp_rank=1))
+    assert {"lm_head.bias", "model.embed_tokens.weight"} <= last.keys()
+
+
+def test_a_config_with_a_vision_tower_needs_one(tmp_path):
+    config = {"model_type": "qwen3_vl_moe", "text_config": QWEN_MOE, "vision_config": {"depth": 1}}
+    with pytest.raises(fd.LoaderError, match="lacks visual.patch_embed"):
+        fd.plan(write(tmp_path, model(QWEN_MOE), config))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["inspect"],
+        ["load"],
+        ["shard", "out", "-tp", "2"],
+        ["convert", "out"],
+        ["cache", "build", "--quantization", "none"],
+    ],
+    ids=str,
+)
+def test_every_command_refuses(tmp_path, monkeypatch, capsys, command):
+    monkeypatch.chdir(write(tmp_path, without(model(LLAMA), "1.mlp.up_proj"), LLAMA))
+    verbs = 1 + (command[0] == "cache")
+    assert main([*command[:verbs], str(tmp_path), *command[verbs:]]) == 1
+    assert "lacks mlp.up_proj in layer 1" in capsys.readouterr().err and not (tmp_path / "out").exists()

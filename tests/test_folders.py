@@ -31,7 +31,6 @@ from checkpoints import (
 )
 
 import fd_loader as fd
-from fd_loader.formats import safetensors
 
 TENSORS = model(LLAMA)
 STALE = {name: array + 1 for name, array in TENSORS.items()}
@@ -281,8 +280,6 @@ def test_json_past_the_depth_limit(tmp_path, depth):
 
 def test_files_past_the_size_and_count_limits(tmp_path, monkeypatch):
     write(tmp_path, TENSORS, LLAMA)
-    monkeypatch.setattr(safetensors, "MOST_TENSORS", 5)
-    assert_refused(tmp_path, f"{len(TENSORS)} tensors; the limit is 5")
     (tmp_path / "model.safetensors").write_bytes((10**8 + 1).to_bytes(8, "little") + b"{")
     os.truncate(tmp_path / "model.safetensors", 2 * 10**8)
     assert_refused(tmp_path, "header of 100000001 bytes, and the limit is 100000000")

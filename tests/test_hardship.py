@@ -17,7 +17,7 @@ from checkpoints import LLAMA, QWEN_MOE, arrays, assert_same, loaded, model, rea
 
 import fd_loader as fd
 from fd_loader.cli import main
-from fd_loader.host.libc import Mapping
+from fd_loader.storage import file_reader
 from fd_loader.tensor.lazy import broadcast, from_array
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -58,7 +58,7 @@ def test_a_file_system_without_direct_io_or_folder_flushes(tmp_path, monkeypatch
 
     monkeypatch.setattr(os, "open", buffered_only)
     monkeypatch.setattr(os, "fsync", files_only)
-    monkeypatch.setattr(Mapping, "holds", lambda self, offset: False)
+    monkeypatch.setattr(file_reader, "reads_at_once", lambda *place: False)
     fd.save(TENSORS, tmp_path / "model")
     assert_same(loaded(fd.open_checkpoint(tmp_path / "model")), TENSORS)
     assert refused == {os.O_RDONLY, os.O_WRONLY}
@@ -101,14 +101,15 @@ def test_no_more_threads(tmp_path, monkeypatch):
 
 
 def test_an_interrupt_while_files_close_is_not_lost(tmp_path, monkeypatch):
-    close = Mapping.close
+    close = os.close
 
-    def interrupted(mapping):
-        close(mapping)
+    def interrupted(descriptor):
+        close(descriptor)
+        monkeypatch.setattr(os, "close", close)
         raise KeyboardInterrupt
 
     stored = fd.open_checkpoint(write(tmp_path, TENSORS))
-    monkeypatch.setattr(Mapping, "close", interrupted)
+    monkeypatch.setattr(os, "close", interrupted)
     with pytest.raises(KeyboardInterrupt):
         loaded(stored)
 

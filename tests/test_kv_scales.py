@@ -150,3 +150,27 @@ def test_scales_in_the_shards_follow_the_kv_heads(tmp_path, shape):
     for rank in range(4):
         planned = loaded(fd.plan(tmp_path, fd.Placement(tp_size=4, tp_rank=rank)))
         assert_same({n: planned[n] for n in scales}, {n: np.split(a, 2)[rank // 2] for n, a in scales.items()})
+
+
+def test_scales_are_checked_in_an_attention_block_of_any_name(tmp_path):
+    tensors = {
+        name.replace("self_attn", "mixer"): a
+        for name, a in (model(LLAMA) | stored_scales("{0}_proj.{0}_scale", np.nan)).items()
+    }
+    with pytest.raises(fd.LoaderError, match="mixer.k_proj.k_scale must hold positive"):
+        fd.plan(write(tmp_path, tensors, LLAMA | {"model_type": "novel"}))
+
+
+def test_zero_points_are_checked_like_scales(tmp_path):
+    tensors, spelling = model(LLAMA) | stored_scales(SPELLINGS[0]), "cache{}_matmul.activation_zero_point"
+    assert len(scales_of(write(tmp_path, tensors | stored_scales(spelling, -1), cache_of("int4_zp")))) == 8
+    for points, message in (({}, "no K zero point for layer 0"), (stored_scales(spelling, np.nan), "finite numbers")):
+        with pytest.raises(fd.LoaderError, match=message):
+            fd.plan(write(tmp_path, tensors | points))
+
+
+def test_a_key_that_the_file_has_twice(folder):
+    text = write_json(folder / FILE, kv_scales(2)).read_text()
+    (folder / FILE).write_text(text.replace("}", f', "{LAST}": 100}}'))
+    with pytest.raises(fd.LoaderError, match=f"has {LAST} twice"):
+        fd.plan(folder)

@@ -26,7 +26,7 @@ def test_everything_that_does_not_fit_is_one_error_before_any_byte_moves():
 
 
 def test_a_tied_parameter_is_refused_two_different_values(monkeypatch):
-    monkeypatch.setattr("fd_loader.loading.targets._COMPARED", 16)
+    monkeypatch.setattr("fd_loader.pipeline.eager._COMPARED", 16)
     table, stored = np.zeros(5), {"model.embed_tokens.weight": np.ones(5), "lm_head.weight": np.ones(5)}
     stored["lm_head.weight"][-1] = 7
     with pytest.raises(fd.LoaderError, match="embed_tokens.weight and lm_head.weight differ"):

@@ -133,7 +133,16 @@ def test_int8_under_an_fp8_config_is_fp8_unless_its_scales_are_those_of_fp4(tmp_
 
 
 @pytest.mark.parametrize(
-    "part", ["input_scale", "activation_scale", "input_global_scale", "input_zero_point", "act_scale"]
+    "part",
+    [
+        "input_scale",
+        "activation_scale",
+        "input_global_scale",
+        "input_zero_point",
+        "act_scale",
+        "qscale_act",
+        "act_global_scale",
+    ],
 )
 def test_every_rank_gets_all_activation_scales(tmp_path, part):
     tensors = model(QWEN_MOE)

@@ -75,7 +75,7 @@ def test_a_file_that_changed_since_it_was_opened_is_refused(tmp_path):
 
 
 def test_a_few_new_tokens_show(tmp_path):
-    table = values("table", 32_000, 16)
+    table = values("table", 32_000, 256)
     tuned = table.copy()
     tuned[31_900:31_990] += 1
     first, second = (write(tmp_path / str(n), {"model.embed_tokens.weight": a}) for n, a in enumerate((table, tuned)))

@@ -3,11 +3,13 @@
 import errno
 import fcntl
 import gc
+import itertools
 import os
 import re
 import signal
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
@@ -26,7 +28,7 @@ from checkpoints import (
 )
 
 import fd_loader as fd
-from fd_loader.host.libc import PAGE, Mapping
+from fd_loader.host.libc import PAGE
 from fd_loader.host.memory import Allocator
 from fd_loader.storage import file_reader as reader
 from fd_loader.tensor.lazy import compute, concat
@@ -235,7 +237,7 @@ def direct_reads(monkeypatch, tmp_path):
         outcomes.append(read_direct(*arguments))
         return outcomes[-1]
 
-    monkeypatch.setattr(Mapping, "holds", lambda self, offset: False)
+    monkeypatch.setattr(reader, "reads_at_once", lambda *place: False)
     monkeypatch.setattr(reader.Speedometer, "_account", lambda *read: None)
     monkeypatch.setattr(reader.FileReader, "_read_direct", recorded)
     return outcomes
@@ -302,3 +304,14 @@ next(unfinished)
 print(sorted({"paddle", "numba", "torch"} & sys.modules.keys()))
 """
     assert run_python("-c", script, write(tmp_path, TENSORS, shards=24), timeout=60) == "[]\n"
+
+
+@pytest.mark.parametrize("latency", [0, 0.001])
+def test_where_the_kernel_cannot_say_what_is_cached_the_time_of_a_byte_does(planned, monkeypatch, latency):
+    clock = itertools.count(0, latency)
+    monkeypatch.setattr(reader, "reads_at_once", lambda *place: None)
+    monkeypatch.setattr(reader, "time", types.SimpleNamespace(perf_counter=lambda: next(clock)))
+    asked = []
+    monkeypatch.setattr(reader.FileReader, "_read_direct", lambda *request: asked.append(request))
+    assert_same(fd.load(planned, framework="numpy", progress=False), TENSORS)
+    assert bool(asked) == bool(latency)

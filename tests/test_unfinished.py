@@ -1,6 +1,7 @@
 """A download that stopped in a preallocated file is refused, and zeros that are meant still load."""
 
 import os
+import re
 
 import gguf_models
 import numpy as np
@@ -78,6 +79,26 @@ def test_a_chunk_that_never_came(tmp_path, form):
         fd.open_checkpoint(path)
 
 
+@pytest.mark.parametrize("preallocation", ["reserved", "zeros"])
+@pytest.mark.parametrize("read", [loaded, lambda tensors: [tensor.numpy() for tensor in tensors.values()]])
+def test_a_gap_that_is_no_hole_is_refused_when_it_is_read(tmp_path, preallocation, read):
+    """Once they are cached, as after `sha256sum`, reserved blocks no longer count as a hole."""
+    path = saved(tmp_path, "safetensors", TENSORS)
+    download(path, preallocation, range(64 * PAGE, 128 * PAGE))
+    path.read_bytes()
+    with pytest.raises(fd.LoaderError, match="unfinished download"):
+        read(fd.open_checkpoint(path))
+
+
+@pytest.mark.parametrize("preallocation", ["holes", "zeros"])
+@pytest.mark.parametrize("held", ["layers.1.", "lm_head"])
+def test_a_shard_of_which_only_the_header_came(tmp_path, preallocation, held):
+    path = saved(tmp_path, "safetensors", {name: array for name, array in TENSORS.items() if held in name})
+    download(path, preallocation, range(8 + int.from_bytes(path.read_bytes()[:8], "little"), path.stat().st_size))
+    with pytest.raises(fd.LoaderError, match="unfinished download"):
+        loaded(fd.open_checkpoint(path))
+
+
 def test_a_stop_between_two_tensors(tmp_path):
     path = saved(tmp_path, "safetensors", TENSORS)
     download(path, "holes", range(fd.open_checkpoint(path)[UP].offset, path.stat().st_size))
@@ -105,6 +126,11 @@ MEANT = {
     "a whole matrix": TENSORS | {UP: 0 * TENSORS[UP]},
     "a pruned MLP": {name: 0 * array if ".1.mlp." in name else array for name, array in TENSORS.items()},
     "norms centred on zero": {name: 0 * array if "norm" in name else array for name, array in TENSORS.items()},
+    "a new block": {
+        name: 0 * array if re.search("1.input_layernorm|1.mlp.down", name) else array
+        for name, array in sorted(TENSORS.items())
+    },
+    "a bias before indices": {"a.bias": np.zeros(1 << 15, np.int32), "a.g_idx": np.arange(4096, dtype=np.int32) // 128},
     "the last tensors": {"a": TENSORS[UP], "b.weight": 0 * TENSORS[UP], "c.weight": 0 * TENSORS[UP]},
     "padded rows": {"w": zeroed(TENSORS[UP], np.s_[50:])},
     "padded rows and columns": {"w": zeroed(TENSORS[UP], np.s_[50:], np.s_[:, 200:])},

@@ -11,7 +11,7 @@ from itertools import pairwise
 from fd_loader.checkpoint.hashing import hash_bytes
 from fd_loader.host.memory import Array, raw
 from fd_loader.pipeline.filler import Filler
-from fd_loader.pipeline.pieces import slabs
+from fd_loader.pipeline.pieces import located_slabs
 from fd_loader.tensor.lazy import LazyTensor, compute, concat, from_array
 
 Block = tuple[int, str]
@@ -31,10 +31,8 @@ class Checksums:
         self._found: defaultdict[str, dict[int, Block]] = defaultdict(dict)
 
     def __call__(self, name: str, offset: int, slab: Array) -> None:
-        data, start = raw(slab), 0
-        for block in slabs(from_array(slab)):
-            self._found[name][offset + start] = block.nbytes, hash_bytes(data[start : start + block.nbytes])
-            start += block.nbytes
+        for start, block in located_slabs(from_array(slab)):
+            self._found[name][offset + start] = block.nbytes, hash_bytes(raw(slab)[start : start + block.nbytes])
 
     def of(self, name: str) -> list[Block]:
         return [block for _, block in sorted(self._found[name].items())]

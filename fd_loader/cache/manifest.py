@@ -9,9 +9,8 @@ from types import UnionType
 from typing import Any
 
 from fd_loader.cache.checksums import Checksums, tiles
-from fd_loader.cache.code_hash import our_code
 from fd_loader.cache.identity import FORMAT_VERSION, Identity
-from fd_loader.checkpoint.hashing import hash_value
+from fd_loader.checkpoint.hashing import hash_value, our_code
 from fd_loader.errors import LoaderError
 from fd_loader.placement import Placement
 from fd_loader.quantize.recipe import METHODS, Recipe

@@ -11,23 +11,23 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fd_loader.cache import stamps
-from fd_loader.cache.code_hash import our_code
 from fd_loader.cache.entry import Entry
 from fd_loader.cache.identity import Identity, SourceRecorder, stamps_of
 from fd_loader.cache.manifest import signature
+from fd_loader.checkpoint.hashing import our_code
 from fd_loader.checkpoint.order import in_order
 from fd_loader.errors import LoaderError, listing
 from fd_loader.host.memory import raw
 from fd_loader.pipeline.executor import Batch, Pipeline
 from fd_loader.pipeline.filler import Filler
-from fd_loader.pipeline.pieces import slabs
+from fd_loader.pipeline.pieces import located_slabs
 from fd_loader.tensor.dtypes import BYTE
 from fd_loader.tensor.lazy import LazyTensor, View
 
@@ -133,12 +133,7 @@ def _compare_signatures(entry: Entry, tensors: Mapping[str, LazyTensor]) -> None
 def _compare(entry: Entry, tensors: Mapping[str, LazyTensor], filler: Filler, threads: int | None = None) -> None:
     """Raise at the first byte that differs. The entry's checksums are of no use: its blocks need not be our slabs."""
 
-    def located() -> Iterator[tuple[tuple[str, int], LazyTensor]]:
-        for name, tensor in in_order(tensors):
-            start = 0
-            for slab in slabs(tensor):
-                yield (name, start), slab
-                start += slab.nbytes
+    located = (((name, start), slab) for name, tensor in in_order(tensors) for start, slab in located_slabs(tensor))
 
     def compare(batch: Batch[tuple[str, int]]) -> None:
         for (name, start), array in zip(batch.keys, batch.arrays, strict=True):
@@ -148,4 +143,4 @@ def _compare(entry: Entry, tensors: Mapping[str, LazyTensor], filler: Filler, th
                 raise LoaderError(f"the weights in {name} differ")
 
     with Filler() as from_entry:
-        Pipeline(located(), filler, finish=compare, threads=threads).run()
+        Pipeline(located, filler, finish=compare, threads=threads).run()

@@ -15,10 +15,9 @@ from typing import Any
 
 import orjson
 
-from fd_loader.cache.code_hash import our_code
 from fd_loader.cache.entry import Entry
 from fd_loader.cache.manifest import check_source
-from fd_loader.checkpoint.hashing import hash_value
+from fd_loader.checkpoint.hashing import hash_value, our_code
 from fd_loader.errors import LoaderError
 from fd_loader.formats.jsonfile import read_json
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from fd_loader.cache.entry import MANIFEST, Entry, UnreadableError
 from fd_loader.cache.identity import Identity, path_text
-from fd_loader.cache.locking import Lock, locking
 from fd_loader.checkpoint.hashing import hash_value
 from fd_loader.checkpoint.reading import PathLike
 from fd_loader.errors import WriteError
 from fd_loader.storage.files import opened
+from fd_loader.storage.locking import Lock, locking
 from fd_loader.storage.writer import check_space, publishing
 
 _VARIABLE = "FD_LOADER_CACHE_DIR"

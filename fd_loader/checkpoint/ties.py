@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import numpy as np
-
-from fd_loader.host.memory import raw
-from fd_loader.pipeline.eager import read
-from fd_loader.pipeline.pieces import PIECE
+from fd_loader.pipeline.eager import same_bytes
 from fd_loader.tensor.lazy import LazyTensor, View
 
 _HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
@@ -36,16 +32,5 @@ def tied_duplicates(tensors: Mapping[str, LazyTensor], tied: bool) -> dict[str, 
 
 
 def _same_table(embedding: LazyTensor, head: LazyTensor) -> bool:
-    if head.ndim != 2 or head.dtype != embedding.dtype or not head.nbytes:
-        return False
-    if head.shape != embedding.shape:
-        embedding = embedding.transpose() if embedding.ndim == 2 else embedding
-    if head.shape != embedding.shape:
-        return False
-    rows = head.shape[0]
-    step = max(1, 16 * PIECE * rows // head.nbytes)
-    for top in range(0, rows, step):
-        ours, theirs = read([table.narrow(0, top, min(top + step, rows)) for table in (embedding, head)])
-        if not np.array_equal(raw(ours), raw(theirs)):
-            return False
-    return True
+    turned = head.shape != embedding.shape
+    return head.ndim == 2 and bool(head.nbytes) and same_bytes(embedding, head.transpose() if turned else head)

@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from fd_loader.host.progress import Advance, Progress, reporting
 from fd_loader.pipeline.executor import THREADS, Batch, Pipeline, positive
 from fd_loader.pipeline.filler import Filler
 from fd_loader.pipeline.overflow import naming_overflows
-from fd_loader.pipeline.pieces import slabs
+from fd_loader.pipeline.pieces import located_slabs
 from fd_loader.storage.routes import reading
 from fd_loader.storage.staging import clear_abandoned
 from fd_loader.storage.writer import check_space, creating, publishing
@@ -104,7 +105,8 @@ def write_shards(
     stamp: str | None = "np",
 ) -> None:
     shards = _shards(named, positive("shard_size", shard_size, SHARD_SIZE))
-    filler.watch([tensor for _, tensor in named])
+    if len(shards) > 1:
+        filler.expect(tensor for _, tensor in named)  # so that later shards' sources are watched from the start
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
@@ -129,18 +131,10 @@ def write_file(
     # The format allows no padding. Tensors of odd sizes go last, widest type first, so that all stay aligned.
     named = sorted(named, key=lambda item: -item[1].dtype.itemsize if item[1].nbytes % 8 else -16)
     header = safetensors.header(named, {"format": stamp} if stamp else {})
-    size = len(header) + sum(tensor.nbytes for _, tensor in named)
+    *starts, size = accumulate((tensor.nbytes for _, tensor in named), initial=len(header))
     buffers: dict[int, Array] = {}
     # A few writes in flight fill a disk. Further threads would only wait, each on a buffer of its own.
     threads = min(THREADS, usable_cores() + 2) if threads is None else threads
-
-    def located() -> Iterator[tuple[tuple[str, int, int], LazyTensor]]:
-        position = len(header)
-        for name, tensor in named:
-            start = position
-            for slab in slabs(tensor):
-                yield (name, start, position), slab
-                position += slab.nbytes
 
     def allocate(batch: Batch[tuple[str, int, int]]) -> list[Array]:
         first = batch.keys[0][2]
@@ -150,12 +144,13 @@ def write_file(
 
     def finish(batch: Batch[tuple[str, int, int]]) -> None:
         if witness:
-            for (name, start, position), array in zip(batch.keys, batch.arrays, strict=True):
-                witness(name, position - start, array)
+            for (name, offset, _), array in zip(batch.keys, batch.arrays, strict=True):
+                witness(name, offset, array)
         writer.write(batch.keys[0][2], buffers.pop(id(batch)))
         advance(batch.nbytes)
 
-    parts = list(located())
+    placed = zip(named, starts, strict=True)
+    parts = [((name, at, start + at), slab) for (name, tensor), start in placed for at, slab in located_slabs(tensor)]
     filler.expect(slab for _, slab in parts)
     with naming_overflows(named), creating(path, header, size, filler.allocator) as writer:
         Pipeline(parts, filler, allocate=allocate, finish=finish, threads=threads, memory_limit=_IN_FLIGHT).run()

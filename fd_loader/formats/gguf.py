@@ -20,8 +20,8 @@ import numpy as np
 from fd_loader.errors import LoaderError
 from fd_loader.formats.impostors import impostor
 from fd_loader.formats.shapes import checked_shape
-from fd_loader.formats.unfinished import check_finished
-from fd_loader.storage.files import File, opened
+from fd_loader.formats.unfinished import weights_file
+from fd_loader.storage.files import File
 from fd_loader.tensor.block_types import BLOCK_TYPES, block_type
 from fd_loader.tensor.dtypes import BFLOAT16, DType
 from fd_loader.tensor.lazy import Shape, View
@@ -60,7 +60,7 @@ def read(path: Path) -> dict[str, View]:
 
 
 def read_header(path: Path) -> Header:
-    with opened(path, read) as (file, stream):
+    with weights_file(path, read) as (file, stream, tensors):
         cursor = _Cursor(stream, file.size)
         if not cursor.data.startswith(b"GGUF"):
             raise LoaderError(f"{path} {impostor(bytes(cursor.data[:256])) or 'is not a GGUF file'}")
@@ -74,7 +74,7 @@ def read_header(path: Path) -> Header:
             ) from None
         except ValueError as error:
             raise LoaderError(f"{path} has a damaged header: {error}; download it again") from None
-        check_finished(stream.fileno(), file, header.tensors)
+        tensors |= header.tensors
     return header
 
 

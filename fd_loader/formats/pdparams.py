@@ -21,10 +21,10 @@ from fd_loader.errors import LoaderError
 from fd_loader.formats.impostors import impostor
 from fd_loader.formats.pickles import Global, Machine, Run, pickle_errors
 from fd_loader.formats.shapes import checked_shape
-from fd_loader.formats.unfinished import check_finished
+from fd_loader.formats.unfinished import weights_file
 from fd_loader.host.memory import Array, raw
 from fd_loader.pipeline.filler import Filler
-from fd_loader.storage.files import File, opened
+from fd_loader.storage.files import File
 from fd_loader.tensor.dtypes import BFLOAT16, BYTE, FP8, DType
 from fd_loader.tensor.lazy import LazyTensor, View, compute
 
@@ -57,14 +57,13 @@ class _Array:
 
 
 def read(path: Path) -> dict[str, LazyTensor]:
-    with opened(path, read) as (file, stream):
+    with weights_file(path, read) as (file, stream, tensors):
         start = stream.read(256)
         if not start.startswith(b"\x80"):
             raise LoaderError(f"{path} {impostor(start) or 'is not a pickle that paddle.save wrote'}")
         stream.seek(0)
         with pickle_errors(path, file.size):
-            tensors = _tensors(_Machine(file, stream).run())
-        check_finished(stream.fileno(), file, tensors)
+            tensors |= _tensors(_Machine(file, stream).run())
     return tensors
 
 

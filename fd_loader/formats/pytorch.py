@@ -23,10 +23,10 @@ from fd_loader.errors import LoaderError
 from fd_loader.formats.impostors import impostor
 from fd_loader.formats.pickles import pickle_errors
 from fd_loader.formats.pytorch_pickle import Storage, TorchMachine, Window
-from fd_loader.formats.unfinished import check_finished
+from fd_loader.formats.unfinished import weights_file
 from fd_loader.host.memory import Array, raw
 from fd_loader.pipeline.filler import Filler
-from fd_loader.storage.files import File, opened
+from fd_loader.storage.files import File
 from fd_loader.tensor.dtypes import BYTE
 from fd_loader.tensor.lazy import LazyTensor, Source, View, compute
 
@@ -42,17 +42,16 @@ _Locate = Callable[[Window], tuple[Source, int]]
 
 
 def read(path: Path) -> dict[str, LazyTensor]:
-    with opened(path, read) as (file, stream):
+    with weights_file(path, read) as (file, stream, tensors):
         start = stream.read(256)
         if not start.startswith((b"PK\3\4", b"\x80")):
             raise LoaderError(f"{path} {impostor(start) or 'is not a file that torch.save wrote'}")
         stream.seek(0)
         try:
             with pickle_errors(path, file.size):
-                tensors = _archive(file, stream) if start.startswith(b"PK") else _before_zip(file, stream)
+                tensors |= _archive(file, stream) if start.startswith(b"PK") else _before_zip(file, stream)
         except (zipfile.BadZipFile, zlib.error, struct.error, RuntimeError, OverflowError) as error:
             raise LoaderError(f"{path} is truncated or damaged ({error}); download it again") from error
-        check_finished(stream.fileno(), file, tensors)
     return tensors
 
 

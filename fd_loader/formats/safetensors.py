@@ -17,8 +17,8 @@ import orjson
 from fd_loader.errors import LoaderError
 from fd_loader.formats.impostors import impostor
 from fd_loader.formats.jsonfile import too_much
-from fd_loader.formats.shapes import MOST_AXES, MOST_TENSORS, checked_shape
-from fd_loader.formats.unfinished import check_finished
+from fd_loader.formats.shapes import MOST_AXES, checked_shape
+from fd_loader.formats.unfinished import weights_file
 from fd_loader.host.libc import PAGE
 from fd_loader.storage.files import File, opened
 from fd_loader.tensor.block_types import NARROW_FLOATS, block_type, check_rows
@@ -52,11 +52,10 @@ _TYPES["U16"] = BFLOAT16  # Paddle has no uint16, and saves bfloat16 under that 
 
 def read(path: Path) -> dict[str, View]:
     """A file's tensors, once its header is known to account for every byte of it."""
-    with opened(path, read) as (file, stream):
+    with weights_file(path, read) as (file, stream, tensors):
         header, base, _ = _parse(path, file, stream)
-        views = _views(file, header, base)
-        check_finished(stream.fileno(), file, views)
-    return views
+        tensors |= _views(file, header, base)
+    return tensors
 
 
 def stamp_of(path: Path) -> str | None:
@@ -83,8 +82,6 @@ def _parse(path: Path, file: File, stream: BinaryIO) -> tuple[dict[str, Any], in
     metadata = header.pop("__metadata__", None)
     if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
         raise LoaderError(f"{path} has a damaged header: __metadata__ must map names to strings")
-    if len(header) > MOST_TENSORS:
-        raise LoaderError(f"{path} has {len(header)} tensors; the limit is {MOST_TENSORS}")
     return header, 8 + length, metadata or {}
 
 

@@ -6,40 +6,16 @@ import ctypes
 import errno
 import mmap
 import os
-from ctypes import c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_int, c_int64, c_size_t
 
 PAGE = mmap.PAGESIZE
-_PAST_END = 4 << 20  # no page this far beyond the end of a file is cached
 _RWF_NOWAIT = 8
 
-# These calls return within microseconds. Handing the GIL over and back would cost more than they do.
+# Calls through this keep the GIL. They return sooner than it could be handed over and back.
 _quick = ctypes.PyDLL(None, use_errno=True)
-_quick.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_int64]
-_quick.mmap.restype = ctypes.c_ssize_t
-_quick.munmap.argtypes = [c_void_p, c_size_t]
-_quick.mincore.argtypes = [c_void_p, c_size_t, c_void_p]
 
 _slow = ctypes.CDLL(None, use_errno=True)
 _slow.fallocate.argtypes = [c_int, c_int, c_int64, c_int64]
-
-
-class Mapping:
-    """A file's pages, to ask the kernel which are cached. They are never read, so they cannot raise a signal."""
-
-    def __init__(self, descriptor: int, size: int) -> None:
-        self._size = size + _PAST_END
-        self._address = _quick.mmap(None, self._size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-        self.truthful = self._address != -1 and not self.holds(self._size - 1)
-        """To a user who neither owns the file nor may write it, the kernel calls every page cached."""
-
-    def holds(self, offset: int) -> bool:
-        answer = ctypes.c_ubyte()
-        failed = _quick.mincore(self._address + offset - offset % PAGE, 1, ctypes.byref(answer))
-        return bool(failed or answer.value & 1)
-
-    def close(self) -> None:
-        if self._address != -1:
-            _quick.munmap(self._address, self._size)
 
 
 def reads_at_once(descriptor: int, offset: int) -> bool | None:

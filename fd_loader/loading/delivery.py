@@ -12,7 +12,7 @@ from fd_loader.host.memory import Array
 from fd_loader.host.progress import Progress, reporting
 from fd_loader.loading import paddle_side
 from fd_loader.loading.filling import fill
-from fd_loader.loading.targets import Job, match
+from fd_loader.loading.targets import match
 from fd_loader.pipeline.executor import Pipeline
 from fd_loader.pipeline.filler import Filler, Observer
 from fd_loader.pipeline.overflow import naming_overflows
@@ -41,7 +41,6 @@ def stream(
     named = deliverable(in_order(tensors), framework)
     wrap = _wrapper(framework)
     filler = Filler(observer, io=io)
-    filler.expect(tensor for _, tensor in named)
     pipeline = Pipeline(named, filler, threads=threads, memory_limit=memory_limit)
 
     def pairs() -> Generator[tuple[str, Any], None, None]:
@@ -52,7 +51,7 @@ def stream(
             reporting(progress, "Loading", total) as advance,
             closing(pipeline.in_order()) as batches,
         ):
-            filler.watch([tensor for _, tensor in named], memory_limit)  # beyond it, the consumer sets the pace
+            filler.expect(tensor for _, tensor in named)
             for batch in batches:
                 advance(batch.nbytes)
                 yield from zip(batch.keys, map(wrap, batch.arrays), strict=True)
@@ -97,7 +96,7 @@ def load_into(
     """
     matched = match(target, in_order(tensors))
     with Filler(io=io) as filler:
-        fill_jobs(matched, filler, threads, progress, upload)
+        fill(matched, filler, threads, progress, upload)
 
 
 def deliverable(named: Named, framework: str) -> Named:
@@ -127,17 +126,9 @@ def deliver(
         jobs = [(name, tensor, filler.empty_like(tensor)) for name, tensor in named]
     else:
         jobs = [(name, tensor, paddle_side().empty(name, tensor.shape, tensor.dtype, place)) for name, tensor in named]
-    fill_jobs(jobs, filler, threads, progress, upload)
+    fill(jobs, filler, threads, progress, upload)
     wrap = _wrapper(framework) if place is None else _same
     return {name: wrap(out) for name, _, out in jobs}
-
-
-def fill_jobs(
-    jobs: Sequence[Job], filler: Filler, threads: int | None, progress: Progress, upload: str | None = None
-) -> None:
-    filler.watch([tensor for _, tensor, _ in jobs])
-    with naming_overflows(job[:2] for job in jobs):
-        fill(jobs, filler, threads, progress, upload)
 
 
 def _same(value: Any) -> Any:

@@ -15,11 +15,13 @@ from fd_loader.host.memory import Array, MiB
 from fd_loader.host.progress import Advance, Progress, reporting
 from fd_loader.loading import paddle_side
 from fd_loader.loading.gpu.driver import CudaDriver
-from fd_loader.loading.gpu.ring import Transfer, located_slabs
+from fd_loader.loading.gpu.ring import Transfer
 from fd_loader.loading.gpu.ring import upload as upload_through_ring
 from fd_loader.loading.targets import Job
 from fd_loader.pipeline.executor import Pipeline
 from fd_loader.pipeline.filler import Filler
+from fd_loader.pipeline.overflow import naming_overflows
+from fd_loader.pipeline.pieces import located_slabs
 from fd_loader.tensor.lazy import LazyTensor
 
 UPLOAD_VARIABLE = "FD_LOADER_UPLOAD"
@@ -53,7 +55,7 @@ def fill(
 
     total = sum(tensor.nbytes for _, tensor, _ in jobs)
     filler.expect(tensor for _, tensor, _ in jobs)
-    with reporting(progress, "Loading", total) as advance:
+    with naming_overflows(job[:2] for job in jobs), reporting(progress, "Loading", total) as advance:
         Pipeline(
             zip(arrays, on_host, strict=True),
             filler,

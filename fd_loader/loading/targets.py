@@ -9,15 +9,13 @@ from typing import Any
 import numpy as np
 
 from fd_loader.errors import LoaderError, listing
-from fd_loader.host.memory import MiB
 from fd_loader.loading import paddle_side
+from fd_loader.pipeline.eager import same_bytes
 from fd_loader.tensor.block_types import as_bytes
 from fd_loader.tensor.lazy import LazyTensor
 
 Job = tuple[str, LazyTensor, Any]
 """A name, its tensor, and the NumPy array or Paddle tensor to fill."""
-
-_COMPARED = 16 * MiB
 
 
 def match(target: Any, named: Sequence[tuple[str, LazyTensor]]) -> list[Job]:
@@ -50,23 +48,12 @@ def match(target: Any, named: Sequence[tuple[str, LazyTensor]]) -> list[Job]:
     if problems := [f"{len(names)} {kind}: {listing(names, 20)}" for kind, names in kinds.items() if names]:
         raise LoaderError("the tensors do not fit the target, and nothing was loaded:\n  " + "\n  ".join(problems))
     for name, tensor in named:
-        if (owner := owners[id(destinations[name])]) != name and not _same_bytes(tensor, given[owner]):
+        if (owner := owners[id(destinations[name])]) != name and not same_bytes(tensor, given[owner]):
             raise LoaderError(
                 f"{owner} and {name} differ, but are one tied parameter in the target, and nothing was loaded; "
                 "build the model untied, or leave one of them out"
             )
     return jobs
-
-
-def _same_bytes(first: LazyTensor, second: LazyTensor) -> bool:
-    """Of two tensors of one shape and type. They are read some rows at a time."""
-    if first is second or not first.nbytes:
-        return True
-    first, second = (tensor if tensor.ndim else tensor.unsqueeze(0) for tensor in (first, second))
-    rows = first.shape[0]
-    step = max(1, rows * _COMPARED // first.nbytes)
-    spans = ((0, start, min(start + step, rows)) for start in range(0, rows, step))
-    return all(first.narrow(*span).numpy().tobytes() == second.narrow(*span).numpy().tobytes() for span in spans)
 
 
 def _disagreement(tensor: LazyTensor, out: Any) -> str | None:

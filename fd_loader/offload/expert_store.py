@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial, update_wrapper
 from typing import Any
@@ -20,7 +19,8 @@ from fd_loader.host.forks import after_fork
 from fd_loader.host.memory import Allocator
 from fd_loader.layouts import checkpoint as checkpoint_layout
 from fd_loader.loading import paddle_side
-from fd_loader.loading.delivery import Named, deliver, deliverable, fill_jobs, load, place_of
+from fd_loader.loading.delivery import Named, deliver, deliverable, load, place_of
+from fd_loader.loading.filling import fill
 from fd_loader.loading.targets import match
 from fd_loader.offload.expert_cache import ExpertCache, ExpertStats, ExpertWeights
 from fd_loader.pipeline.executor import THREADS, positive
@@ -28,11 +28,7 @@ from fd_loader.pipeline.filler import Filler
 from fd_loader.placement import Placement
 from fd_loader.planning.by_expert import Key, by_expert
 from fd_loader.planning.share import share_of
-from fd_loader.storage.changes import ChangeGuard
-from fd_loader.storage.file_reader import FileReader
-from fd_loader.storage.files import File
 from fd_loader.storage.routes import Routes
-from fd_loader.tensor.lazy import stored_views
 
 
 class ExpertStore:
@@ -74,7 +70,9 @@ class ExpertStore:
         self._place = place_of(framework, device)
         self._threads = positive("threads", threads, THREADS)
         self._io = Routes(io).io
-        self._fetcher = _Fetcher(named, framework, self._place, self._threads, self._io, largest)
+        self._fetcher = _Fetcher(
+            named, self._io, largest, framework=framework, place=self._place, threads=self._threads
+        )
         self._cache = ExpertCache(self.sizes, self.budget, self._fetcher)
 
     @cached_property
@@ -127,7 +125,7 @@ class ExpertStore:
         for key, expert in self._experts.items():
             self.attach_expert(modules[expert.prefix], *key)
         with Filler(io=self._io) as filler:
-            fill_jobs([job for job in jobs if job[0] in self._dense], filler, self._threads, None)
+            fill([job for job in jobs if job[0] in self._dense], filler, self._threads, None)
 
     def attach_expert(self, module: Any, layer: int, expert: int) -> None:
         """Make a layer borrow this expert's weights for each call. Between calls its parameters have no memory."""
@@ -147,7 +145,7 @@ class ExpertStore:
     def close(self) -> None:
         """Stop prefetching, drop the experts and close the files. Tensors that were handed out stay valid."""
         self._cache.close()
-        self._fetcher.close()
+        self._fetcher.filler.close()
 
     def __enter__(self) -> ExpertStore:
         return self
@@ -177,9 +175,8 @@ class _ExpertForward:
         parameters: Mapping[str, Any],
         use: Callable[[], AbstractContextManager[ExpertWeights]],
     ) -> None:
-        forward = (
-            forward._forward if isinstance(forward, _ExpertForward) else forward
-        )  # replace another store's wrapper
+        if isinstance(forward, _ExpertForward):  # another store's
+            forward = forward._forward
         update_wrapper(self, forward, updated=())
         self._forward: Callable[..., Any] = forward
         self._parameters = parameters
@@ -206,35 +203,19 @@ class _ExpertForward:
 
 
 class _Fetcher:
-    """Reads one expert at a call, with threads, files and memory that last as long as the store."""
+    """Reads one expert at a call. Its files stay open, and an evicted expert's memory goes to the next one."""
 
-    def __init__(
-        self, named: Mapping[Key, Named], framework: str, place: Any, threads: int, io: str, largest: int
-    ) -> None:
-        self._named, self._framework, self._place, self._threads, self._io = named, framework, place, threads, io
-        self._spare = 2 * largest  # an evicted expert's pages go to the next one
-        self._guard = ChangeGuard()
-        self._guard.watch(file for key in named for file in self._files(key))
-        self._start()
-        after_fork(self, _Fetcher._start)
+    def __init__(self, named: Mapping[Key, Named], io: str, largest: int, **options: Any) -> None:
+        self._named, self._io, self._largest, self._options = named, io, largest, options
+        self._open()
+        after_fork(self, _Fetcher._open)
 
     def __call__(self, key: Key) -> ExpertWeights:
         try:
-            weights = deliver(self._named[key], self._filler, self._framework, self._place, self._threads, False)
+            return deliver(self._named[key], self.filler, progress=False, **self._options)
         except LoaderError as error:  # a tensor's name does not say whose it is
             raise LoaderError(f"expert {key[1]} of layer {key[0]}: {error}") from error
-        for file in self._files(key):  # an open file reads as before when it is replaced, so check its path
-            self._guard.check(file)
-        return weights
 
-    def close(self) -> None:
-        self._pool.shutdown()
-        self._filler.close()
-
-    def _start(self) -> None:
-        self._pool = ThreadPoolExecutor(self._threads, "fd_loader")
-        self._filler = Filler(io=self._io, allocator=Allocator(self._spare), pool=self._pool)
-        self._filler.readers[File] = FileReader(self._filler.allocator, self._filler.routes, self._guard)
-
-    def _files(self, key: Key) -> set[File]:
-        return {file for file, _ in stored_views((tensor for _, tensor in self._named[key]), File)}
+    def _open(self) -> None:
+        self.filler = Filler(io=self._io, allocator=Allocator(2 * self._largest))
+        self.filler.expect(tensor for named in self._named.values() for _, tensor in named)

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from fd_loader.errors import LoaderError
+from fd_loader.host.cores import usable_cores
 from fd_loader.host.memory import Array, MiB
 from fd_loader.pipeline.filler import Filler
 from fd_loader.pipeline.pieces import PIECE, Request, requests
-from fd_loader.pipeline.workers import Workers
 from fd_loader.tensor.lazy import LazyTensor, Output
 
 THREADS = 16
@@ -26,7 +26,6 @@ THREADS = 16
 MEMORY_LIMIT = 256 * MiB
 _SCRATCH_LIMIT = 128 * MiB
 
-_COARSE = 32 << 10  # bytes in a piece; a smaller one spends longer in Python than in moving
 _MOST_TENSORS = 512  # in one batch, so that a stream of tiny tensors starts at once
 
 K = TypeVar("K")
@@ -84,7 +83,9 @@ class Pipeline(Generic[K]):
         threads: int | None = None,
         memory_limit: int | None = None,
     ) -> None:
-        self._workers = Workers(positive("threads", threads, THREADS), filler.pool)
+        self._most_workers, self._cores = positive("threads", threads, THREADS), usable_cores()
+        self._workers = 0
+        self._threads: list[threading.Thread] = []
         self._limit = positive("memory_limit", memory_limit, MEMORY_LIMIT)
         self._filler = filler
         self._allocate = allocate or (lambda batch: [filler.empty_like(tensor) for tensor in batch.tensors])
@@ -108,7 +109,7 @@ class Pipeline(Generic[K]):
     def run(self) -> None:
         """Fill and finish every batch. The calling thread works too, so a small job starts no other."""
         try:
-            self._workers.size = 1
+            self._workers = 1
             self._work()
             # Not `join`: when Ctrl-C interrupts that, CPython takes the thread for ended although it still writes.
             with self._lock:
@@ -124,7 +125,7 @@ class Pipeline(Generic[K]):
         self._queue, self._process = queue, os.getpid()
         try:
             with self._lock:
-                self._workers.start(self._work)
+                self._start_thread()
             while True:
                 with self._lock:
                     while not self._error and not (queue[0].done if queue else self._upcoming is None):
@@ -165,7 +166,7 @@ class Pipeline(Generic[K]):
                         task = self._tasks.popleft()
                         self._scratch += task.scratch
                         if self._tasks or self._upcoming:
-                            self._recruit(task)
+                            self._recruit()
                         return task
                 elif self._upcoming is None:
                     break
@@ -181,7 +182,7 @@ class Pipeline(Generic[K]):
 
     def _far_ahead(self) -> bool:
         """Cached bytes are read only a little ahead, so that the consumer still finds them in the CPU's cache."""
-        return not self._filler.waits and self._ahead >= PIECE * self._workers.size
+        return not self._filler.waits and self._ahead >= PIECE * self._workers
 
     def _admit(self, batch: Batch[K]) -> None:
         self._held += batch.nbytes
@@ -226,12 +227,21 @@ class Pipeline(Generic[K]):
         if self._idle:
             self._room.notify()
 
-    def _recruit(self, task: _Task[K]) -> None:
+    def _recruit(self) -> None:
+        """As many threads as cores work. More help only while reads wait for storage."""
         if self._idle:
             self._room.notify()
-        else:
-            count = sum(len(request.pieces) for request in task.requests)
-            self._workers.grow(self._work, waits=self._filler.waits, coarse=task.size >= _COARSE * count)
+        elif self._workers < self._most_workers and (self._workers < self._cores or self._filler.waits):
+            try:
+                self._start_thread()
+            except RuntimeError:  # the system allows no more, and those that run can do all the work
+                self._most_workers = 0
+
+    def _start_thread(self) -> None:
+        # Daemonic, so that an iterator that is never finished or closed cannot keep the interpreter from exiting.
+        self._threads.append(thread := threading.Thread(target=self._work, name="fd_loader", daemon=True))
+        self._workers += 1
+        thread.start()
 
     def _stop(self) -> None:
         if sys.is_finalizing() or os.getpid() != self._process:  # the threads are gone, perhaps with the lock
@@ -239,7 +249,9 @@ class Pipeline(Generic[K]):
         with self._lock:
             self._stopped = True
             self._room.notify_all()
-        if self._workers.join():
+        if threading.current_thread() not in self._threads:  # one of them would wait for itself
+            for thread in filter(threading.Thread.is_alive, self._threads):
+                thread.join()
             self._tasks.clear()
             self._queue = None
 

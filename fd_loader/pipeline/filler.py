@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import Executor
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,35 +13,28 @@ import numpy as np
 from fd_loader.host.memory import Allocator, Array, Buffers, MiB, raw
 from fd_loader.kernels.cast_checks import CastOverflowError
 from fd_loader.kernels.copying import copy
+from fd_loader.pipeline.footprint import spans, views_by_blob
 from fd_loader.pipeline.pieces import PIECE, Request, requests
 from fd_loader.pipeline.shared_reads import SharedReads
 from fd_loader.storage.blob import Blob, Reader
 from fd_loader.storage.routes import Routes
-from fd_loader.tensor.lazy import Computation, LazyTensor, Output, View, with_inputs
+from fd_loader.tensor.lazy import Computation, LazyTensor, Output, View
 
 Observer = Callable[[Any, int, Array], None]
 """Called on the reading thread with the blob, the offset and the bytes of each finished read."""
 
-_KEEP_GIL_BELOW = 128 << 10  # a shorter copy takes less time than winning the GIL back from sixteen threads
 _MOST_KEPT = 96 * MiB  # of computed results that are still to be asked for
-_WATCHED_FROM = 8192 * MiB  # ending a watch takes the kernel some 15 ms, which a shorter load would notice
 
 
 class Filler:
     """What the threads of one load share: readers, memory, and computed results that are still to be asked for."""
 
     def __init__(
-        self,
-        observer: Observer | None = None,
-        *,
-        io: str | None = None,
-        allocator: Allocator | None = None,
-        pool: Executor | None = None,
+        self, observer: Observer | None = None, *, io: str | None = None, allocator: Allocator | None = None
     ) -> None:
         self.routes = Routes(io)
         self.allocator = allocator or Allocator()
-        self.readers: dict[type[Blob], Reader] = {}
-        self.pool = pool
+        self._readers: dict[type[Blob], Reader] = {}
         self._observer = observer
         self._shared = SharedReads((), self.allocator)
         self._staging = Buffers(self.allocator, PIECE)
@@ -63,25 +55,19 @@ class Filler:
         self._kept.clear()
         self.expect(())
         with ExitStack() as closing:
-            for reader in self.readers.values():
+            for reader in self._readers.values():
                 closing.callback(reader.close, succeeded)
 
     @property
     def waits(self) -> bool:
         """Whether reads are waiting for storage at present."""
-        return any(reader.waits for reader in list(self.readers.values()))
-
-    def watch(self, tensors: Collection[LazyTensor], beyond: int | None = None) -> None:
-        """Have these tensors' blobs watched, if they come to enough bytes for a long load."""
-        if sum(tensor.nbytes for tensor in tensors) > (beyond or _WATCHED_FROM):
-            for blob in {
-                view.source for views in with_inputs(tensors) for view in views if isinstance(view.source, Blob)
-            }:
-                self._reader(blob).watch(blob)
+        return any(reader.waits for reader in list(self._readers.values()))
 
     def expect(self, tensors: Iterable[LazyTensor]) -> None:
-        """Say what is about to be filled, so that bytes which several of these tensors need are read once."""
-        self._shared = SharedReads(tensors, self.allocator)
+        """Say what is about to be filled. Its blobs are watched, and bytes that several tensors need are read once."""
+        for blob in (views := views_by_blob(tensors)):
+            self._reader(blob).watch(blob)
+        self._shared = SharedReads(spans(views, least_views=2), self.allocator)
 
     def empty_like(self, tensor: LazyTensor) -> Array:
         return self.allocator.empty(tensor.shape, tensor.dtype)
@@ -130,7 +116,7 @@ class Filler:
         elif self._observer or not (plain and self._reader(blob).scatter(blob, start, stop, outs)):
             with self._staging.lend(stop - start) as staging:
                 self._read(blob, start, staging)
-                _distribute(request, staging, plain)
+                _distribute(request, staging)
 
     def _read(self, blob: Blob, offset: int, out: Array) -> None:
         self._reader(blob).read_into(blob, offset, out)
@@ -139,7 +125,7 @@ class Filler:
 
     def _reader(self, blob: Blob) -> Reader:
         kind = type(blob)
-        return self.readers.get(kind) or self.readers.setdefault(kind, blob.new_reader(self.allocator, self.routes))
+        return self._readers.get(kind) or self._readers.setdefault(kind, blob.new_reader(self.allocator, self.routes))
 
     def _compute(self, source: Output, view: View, out: Array) -> None:
         """Run a computation unless its result is kept from a run for another of its outputs, or another window."""
@@ -187,13 +173,9 @@ class Filler:
             self._kept_bytes += result.nbytes
 
 
-def _distribute(request: Request, data: Array, plain: bool = False) -> None:
-    """Fill a request's pieces from its bytes. If they are `plain`, none needs converting or rearranging."""
+def _distribute(request: Request, data: Array) -> None:
     for view, out in request.pieces:
-        if plain and out.nbytes < _KEEP_GIL_BELOW:
-            raw(out).data[:] = data.data[view.offset - request.start :][: out.nbytes]
-        else:
-            _place(view, view.over(data, request.start), out)
+        _place(view, view.over(data, request.start), out)
 
 
 def _place(piece: View, stored: Array, out: Array) -> None:

@@ -25,12 +25,17 @@ class Span(NamedTuple):
         return min(self.stop - self.start, sum(separately))
 
 
-def spans(tensors: Iterable[LazyTensor], least_views: int = 1) -> Iterator[Span]:
+def views_by_blob(tensors: Iterable[LazyTensor]) -> dict[Blob, list[tuple[int, int, View]]]:
+    """Each view that filling these tensors reads, after its offset and a number for its tensor."""
     found: defaultdict[Blob, list[tuple[int, int, View]]] = defaultdict(list)
     for number, views in enumerate(with_inputs(tensors)):
         for view in views:
             if isinstance(view.source, Blob) and 0 not in view.shape:
                 found[view.source].append((view.offset, number, view))
+    return found
+
+
+def spans(found: dict[Blob, list[tuple[int, int, View]]], least_views: int = 1) -> Iterator[Span]:
     for blob, placed in found.items():
         placed.sort(key=itemgetter(0))
         first = stop = 0
@@ -44,7 +49,7 @@ def spans(tensors: Iterable[LazyTensor], least_views: int = 1) -> Iterator[Span]
 
 def bytes_read(tensors: Iterable[LazyTensor]) -> int:
     """Their bytes, and the short gaps between the rows of a cut. What several of them need counts once."""
-    return sum(span.bytes_read() for span in spans(tensors))
+    return sum(span.bytes_read() for span in spans(views_by_blob(tensors)))
 
 
 def _requested(view: View, gap_size: int) -> int:

@@ -124,6 +124,14 @@ def slabs(tensor: LazyTensor, size: int = PIECE) -> Iterator[LazyTensor]:
             yield from slabs(part, size) if step == 1 else [part]
 
 
+def located_slabs(tensor: LazyTensor, size: int = PIECE) -> Iterator[tuple[int, LazyTensor]]:
+    """Each slab, after the byte of the tensor at which it starts."""
+    offset = 0
+    for slab in slabs(tensor, size):
+        yield offset, slab
+        offset += slab.nbytes
+
+
 def slab_length(tensor: LazyTensor, axis: int, size: int = PIECE) -> int:
     """How many indices of `axis` to take at a time: `size` bytes' worth, or more where each cut repeats work."""
     target = size if all(_cuts_cheaply(view, axis) for view in tensor.views()) else max(size, PANEL)

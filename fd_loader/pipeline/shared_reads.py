@@ -7,9 +7,9 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable
 
 from fd_loader.host.memory import Allocator, Array, MiB
-from fd_loader.pipeline.footprint import Span, spans
+from fd_loader.pipeline.footprint import Span
 from fd_loader.storage.blob import Blob
-from fd_loader.tensor.lazy import LazyTensor, View
+from fd_loader.tensor.lazy import View
 
 _MOST_HELD = 128 * MiB  # a span that does not fit within this is read again for each of its tensors
 
@@ -26,12 +26,12 @@ class _Held:
 
 
 class SharedReads:
-    def __init__(self, tensors: Iterable[LazyTensor], allocator: Allocator) -> None:
+    def __init__(self, spans: Iterable[Span], allocator: Allocator) -> None:
         self._allocator = allocator
         self._lock = threading.Lock()
         self._room = _MOST_HELD
         self.spans: dict[Blob, list[_Held]] = {}
-        for span in spans(tensors, least_views=2):
+        for span in spans:
             # The parts of one tensor share their requests anyway, and long gaps are not worth reading.
             if len({number for number, _ in span.views}) > 1 and span.bytes_read() == span.stop - span.start:
                 self.spans.setdefault(span.blob, []).append(_Held(span))

@@ -10,8 +10,7 @@ from dataclasses import replace
 import numpy as np
 import paddle
 
-from fd_loader.cache.code_hash import hash_code
-from fd_loader.checkpoint.hashing import hash_bytes, hash_json
+from fd_loader.checkpoint.hashing import hash_bytes, hash_code, hash_json
 from fd_loader.host.memory import Array
 from fd_loader.plugin.settings import setting
 from fd_loader.quantize.recipe import Recipe

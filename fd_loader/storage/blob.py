@@ -51,7 +51,7 @@ class Reader(ABC):
         return False
 
     def watch(self, blob: Any) -> None:  # noqa: B027
-        """Prepare for a long load of this blob."""
+        """Note that this blob is about to be read."""
 
     def close(self, succeeded: bool) -> None:  # noqa: B027
         """Release what is held open. After a load that succeeded, this may still raise that a blob has changed."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
@@ -36,8 +36,8 @@ class Snapshot:
     """Its last bytes."""
     checksummed: bool = False
     """Whoever reads it verifies the bytes, so a change to its status does not matter."""
-    faults: list[str] = field(default_factory=list, repr=False)
-    """Why it must not be read, although its header is sound."""
+    check_zeros: Callable[[int], None] | None = field(default=None, repr=False)
+    """Raises if the zeros that were read at an offset are no tensor's values."""
 
     @property
     def size(self) -> int:
@@ -60,25 +60,18 @@ class ChangeGuard:
         self._accepted: dict[Snapshot, os.stat_result] = {}
         self._lock = threading.Lock()
         self._inotify: Inotify | None = None
-        self._watched: set[Snapshot] = set()
 
-    def watch(self, files: Iterable[Snapshot]) -> None:
-        """Check files ahead of a long load, and let it outlive a change to their attributes."""
-        for file in set(files) - self._watched:
-            if not file.checksummed:
-                if self._inotify is None:
-                    self._inotify = Inotify()
-                    after_fork(self, ChangeGuard._renew)
-                self._inotify.add(file.path)
-                self.check(file)
-                self._watched.add(file)
+    def watch(self, file: Snapshot) -> None:
+        """Let the load outlive a change to this file's attributes from now on."""
+        if not self._inotify:
+            self._inotify = Inotify()
+            after_fork(self, ChangeGuard._renew)
+        self._inotify.add(file.path)
 
     def check(self, file: Snapshot, seen: os.stat_result | None = None) -> None:
         """Against an open descriptor's status, or else against whatever has the file's name now."""
         if file.checksummed:
             return
-        if file.faults:
-            raise LoaderError(file.faults[0])
         if seen is None:
             with os_errors("read", file.path):
                 seen = file.path.stat()
@@ -97,10 +90,8 @@ class ChangeGuard:
             self.check(file)
 
     def close(self) -> None:
-        if inotify := self._inotify:
-            self._inotify = None
-            self._watched.clear()
-            inotify.close()
+        if self._inotify:
+            self._inotify.close()
 
     def _was_not_written(self, file: Snapshot, now: os.stat_result) -> bool:
         before = self._accepted.get(file, file.stat)
@@ -111,13 +102,11 @@ class ChangeGuard:
         if file not in self._accepted and now.st_ctime_ns < self._began:  # it changed before this load read any of it
             return True
         time.sleep(min(_EVENT_DELAY, max(0, _EVENT_DELAY - (time.time_ns() - now.st_ctime_ns) / 1e9)))
-        return file in self._watched and self._inotify is not None and self._inotify.saw_only_attributes(file.path)
+        return self._inotify is not None and self._inotify.saw_only_attributes(file.path)
 
     def _renew(self) -> None:
         """A forked child must not take events from the queue that it shares with its parent."""
-        self._lock = threading.Lock()
-        self._inotify = None
-        self._watched.clear()
+        self._lock, self._inotify = threading.Lock(), None
 
 
 def _without_blocking(path: str, flags: int) -> int:

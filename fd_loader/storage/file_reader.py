@@ -14,19 +14,22 @@ import time
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fd_loader.errors import LoaderError, os_errors
-from fd_loader.host.libc import PAGE, Mapping, reads_at_once
-from fd_loader.host.memory import Allocator, Array, Buffers, address, in_huge_pages
+from fd_loader.host.libc import PAGE, reads_at_once
+from fd_loader.host.memory import Allocator, Array, Buffers, address, in_huge_pages, raw
 from fd_loader.storage.blob import Reader
 from fd_loader.storage.changes import ChangeGuard, Snapshot
 from fd_loader.storage.routes import Routes
 from fd_loader.storage.speedometer import Speedometer
 
 _DIRECT_FROM = 128 << 10
+_CACHED_READ = 30e-6  # seconds; no network is this quick
+_ZERO_STRIDE = 32 << 10
 _MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
 _BOUNCE = 1 << 20  # the most that FUSE takes as one request; sixteen in flight stay in the CPU's cache
 
@@ -45,8 +48,7 @@ class _Handle:
             resources.callback(os.close, self.buffered)
             guard.check(file, os.fstat(self.buffered))
             os.posix_fadvise(self.buffered, 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead into other ranks' bytes
-            self.mapping = Mapping(self.buffered, file.size)
-            resources.callback(self.mapping.close)
+            self._size = file.size
             self.direct: int | None
             try:
                 self.direct = os.open(file.path, os.O_RDONLY | os.O_DIRECT)
@@ -57,18 +59,32 @@ class _Handle:
                 guard.check(file, os.fstat(self.direct))
             self.close = weakref.finalize(self, resources.pop_all().close)
 
-    def is_cached(self, offset: int, size: int) -> bool | None:
-        """Judged by one page in the middle half of the range. None if the kernel will not tell this user."""
-        # Asking by a read caches the page, so the next load must not ask about the same one.
-        place = offset + size // 4 + time.perf_counter_ns() % (size // 2 + 1)
-        return self.mapping.holds(place) if self.mapping.truthful else reads_at_once(self.buffered, place)
+    def is_cached(self, offset: int, size: int) -> bool:
+        """Judged by one page in the middle half of the range. `mincore` would answer only the file's owner."""
+        answer = reads_at_once(self.buffered, offset + size // 4 + _any_below(size // 2 + 1))
+        return self._answers_quickly if answer is None else answer
+
+    @cached_property
+    def _answers_quickly(self) -> bool:
+        """FUSE and NFS cannot say what is cached, so the time that a byte takes stands for the whole file."""
+        for _ in range(3):  # a cached byte is slow too if another thread takes the GIL meanwhile
+            began = time.perf_counter()
+            os.pread(self.buffered, 1, _any_below(self._size))
+            if time.perf_counter() - began < _CACHED_READ:
+                return True
+        return False
+
+
+def _any_below(limit: int) -> int:
+    """Asking about a page caches it, so the next load must ask about another."""
+    return int.from_bytes(os.urandom(8), "little") % max(1, limit)
 
 
 class FileReader(Reader):
-    def __init__(self, allocator: Allocator, routes: Routes, guard: ChangeGuard | None = None) -> None:
+    def __init__(self, allocator: Allocator, routes: Routes) -> None:
         self.waits = False
         self._routes = routes
-        self._guard = guard or ChangeGuard()
+        self._guard = ChangeGuard()
         self._lock = threading.Lock()
         self._recent: dict[Snapshot, _Handle] = {}
         self._alive: weakref.WeakSet[_Handle] = weakref.WeakSet()
@@ -87,6 +103,7 @@ class FileReader(Reader):
                     _read_buffered(handle.buffered, file, offset + done, out[done:])
         except OSError as error:
             raise _unreadable(file, offset, error) from error
+        _notice_zeros(file, offset, out)
         self._routes.taken["direct"] += done
         self._routes.taken["buffered"] += size - done
 
@@ -95,13 +112,18 @@ class FileReader(Reader):
             handle = self._recent.get(file) or self._open(file)
             if len(outs) > _MOST_BUFFERS or self._may_bypass(handle, start, stop - start):
                 return False
-            self._routes.taken["buffered"] += stop - start
-            return os.preadv(handle.buffered, outs, start) == stop - start
+            if os.preadv(handle.buffered, outs, start) != stop - start:
+                return False
         except OSError as error:
             raise _unreadable(file, start, error) from error
+        self._routes.taken["buffered"] += stop - start
+        for out in outs:
+            _notice_zeros(file, start, out)
+            start += out.nbytes
+        return True
 
     def watch(self, file: Snapshot) -> None:
-        self._guard.watch([file])
+        self._guard.watch(file)
 
     def confirm(self, file: Snapshot) -> None:
         """A write changes a file's times before its bytes, so a check after a read covers that read."""
@@ -134,7 +156,7 @@ class FileReader(Reader):
         """Whether a range is a candidate for direct reads. This also notes whether it has to be waited for."""
         cached = self._routes.io != "direct" and handle.is_cached(offset, size)
         self.waits = not cached
-        return cached is False and size >= _DIRECT_FROM if self._routes.io == "auto" else self._routes.io == "direct"
+        return not cached and size >= _DIRECT_FROM if self._routes.io == "auto" else self._routes.io == "direct"
 
     def _read_while_direct(self, handle: _Handle, offset: int, out: Array) -> int:
         """Read past the page cache for as long as that works and is wanted. Gives the number of bytes."""
@@ -178,6 +200,16 @@ def read_once(file: Snapshot, offset: int, out: Array) -> None:
             os.close(descriptor)
     except OSError as error:
         raise _unreadable(file, offset, error) from error
+    _notice_zeros(file, offset, out)
+
+
+def _notice_zeros(file: Snapshot, offset: int, out: Array) -> None:
+    """Show the file's format where bytes that were read have a page of zeros. It may know them for a gap."""
+    if file.check_zeros and out.nbytes >= PAGE:
+        words = np.ndarray(((out.nbytes - PAGE) // _ZERO_STRIDE + 1,), np.uint64, data := raw(out), 0, (_ZERO_STRIDE,))
+        for start in () if words.all() else np.flatnonzero(words == 0) * _ZERO_STRIDE:
+            if not data[start : start + PAGE].any():
+                file.check_zeros(offset + int(start))
 
 
 def _unreadable(file: Snapshot, offset: int, error: OSError) -> LoaderError:

@@ -60,7 +60,7 @@ def _in_threads(visit: Callable[[Path], _T], paths: list[Path]) -> list[_T]:
 
 
 @contextmanager
-def opened(path: Path, list_tensors: Callable[[Path], Any] | None = None) -> Iterator[tuple[File, BinaryIO]]:
+def opened(path: Path, **hooks: Any) -> Iterator[tuple[File, BinaryIO]]:
     """Open a file to read its header, without the kernel reading ahead into weights that we may not want."""
     with os_errors("read", path):
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would block
@@ -68,4 +68,4 @@ def opened(path: Path, list_tensors: Callable[[Path], Any] | None = None) -> Ite
         with path.open("rb") as stream:
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
             status = os.fstat(stream.fileno())
-            yield File(path.absolute(), status, tail_of(stream.fileno(), status), list_tensors=list_tensors), stream
+            yield File(path.absolute(), status, tail_of(stream.fileno(), status), **hooks), stream

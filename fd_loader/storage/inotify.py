@@ -24,13 +24,14 @@ class Inotify:
         self._descriptor = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self._watches: dict[Path, int] = {}
         self._events: defaultdict[int, int] = defaultdict(int)
-        self.close = weakref.finalize(self, _close, self._descriptor)
+        self.close = weakref.finalize(self, _close, self._descriptor, self._watches, os.getpid())
         self.close.atexit = False
 
     def add(self, file: Path) -> None:
-        watch = _libc.inotify_add_watch(self._descriptor, bytes(file), _MODIFY | _ATTRIB | _CLOSE_WRITE)
-        if watch >= 0:
-            self._watches[file] = watch
+        if file not in self._watches:
+            watch = _libc.inotify_add_watch(self._descriptor, bytes(file), _MODIFY | _ATTRIB | _CLOSE_WRITE)
+            if watch >= 0:
+                self._watches[file] = watch
 
     def saw_only_attributes(self, file: Path) -> bool:
         """Whether something changed the file's attributes since it was added, and nothing wrote to it."""
@@ -43,6 +44,9 @@ class Inotify:
         return _LOST not in self._events and self._events[self._watches[file]] == _ATTRIB
 
 
-def _close(descriptor: int) -> None:
+def _close(descriptor: int, watches: dict[Path, int], owner: int) -> None:
+    """Closing with watches left makes the kernel wait for some 10 ms. A forked child shares its parent's."""
+    for watch in watches.values() if os.getpid() == owner else ():
+        _libc.inotify_rm_watch(descriptor, watch)
     if descriptor >= 0:
         os.close(descriptor)

@@ -7,7 +7,6 @@ moved entries back.
 from __future__ import annotations
 
 import errno
-import fcntl
 import json
 import os
 import re
@@ -18,6 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fd_loader.errors import LoaderError
+from fd_loader.storage.locking import Lock, locking
 
 _JOURNAL = ".moves"
 _SUFFIX = r"[0-9a-f]{12}\.partial"
@@ -29,7 +29,7 @@ def new_stage(folder: Path, inside: bool) -> Iterator[Path]:
     stage = folder / f".{_new_suffix()}" if inside else folder.with_name(f".{folder.name}.{_new_suffix()}")
     stage.mkdir(parents=True)
     try:
-        with _locking(stage):
+        with locking(stage, folder=True):
             yield stage
     finally:
         _discard(stage)
@@ -57,8 +57,8 @@ def clear_abandoned(folder: Path) -> None:
         with suppress(OSError):  # it does not exist yet, or the leftovers are another user's
             for name in os.listdir(parent):
                 if re.fullmatch(re.escape(prefix) + _SUFFIX, name) and not (stage := parent / name).is_symlink():
-                    with _locking(stage) as free:
-                        if free or (free is None and (stage / _JOURNAL).exists()):
+                    with locking(stage, folder=True) as lock:
+                        if lock is Lock.HELD or (lock is Lock.UNSUPPORTED and (stage / _JOURNAL).exists()):
                             # A writer on another machine may not show in the lock. The rename makes it fail cleanly.
                             _discard(stage.rename(parent / f"{prefix}{_new_suffix()}"))
 
@@ -77,21 +77,6 @@ def sync(path: Path) -> None:
 
 def _new_suffix() -> str:
     return f"{uuid.uuid4().hex[:12]}.partial"
-
-
-@contextmanager
-def _locking(stage: Path) -> Iterator[bool | None]:
-    """Whether the lock was free, or None if the file system has no locks."""
-    descriptor = os.open(stage, os.O_RDONLY)
-    try:
-        free: bool | None = True
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            free = False if isinstance(error, BlockingIOError) else None
-        yield free
-    finally:
-        os.close(descriptor)
 
 
 def _discard(stage: Path) -> None:

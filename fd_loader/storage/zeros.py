@@ -31,8 +31,12 @@ def zero_runs(descriptor: int, file: File) -> list[Zeros]:
     runs: list[Zeros] = []
     for start, stop, has_hole in seeds:
         if not any(run.start <= start and stop <= run.stop for run in runs):
-            runs.append(Zeros(_edge(descriptor, start, 0), _edge(descriptor, stop, file.size), has_hole))
+            runs.append(zeros_around(descriptor, file, start, stop, has_hole))
     return [run for run in runs if run.stop - run.start >= PAGE]
+
+
+def zeros_around(descriptor: int, file: File, start: int, stop: int = 0, has_hole: bool = False) -> Zeros:
+    return Zeros(_edge(descriptor, start, 0), _edge(descriptor, max(start, stop), file.size), has_hole)
 
 
 def _holes(descriptor: int, size: int) -> Iterator[Zeros]:

@@ -23,9 +23,10 @@ from benchmarks import models
 from benchmarks.harness import OURS, Contender, Result, Workspace, evict, warm
 from fd_loader.host.memory import raw
 from fd_loader.loading.gpu.driver import CudaDriver
-from fd_loader.loading.gpu.ring import located_slabs, upload
+from fd_loader.loading.gpu.ring import upload
 from fd_loader.pipeline.executor import Pipeline
 from fd_loader.pipeline.filler import Filler
+from fd_loader.pipeline.pieces import located_slabs
 
 DEVICE = "cuda:0"
 BLOCKING, READ, BUS = "blocking copies", "our read alone", "a pinned copy alone"

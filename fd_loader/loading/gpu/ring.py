@@ -21,7 +21,7 @@ from fd_loader.host.progress import Advance
 from fd_loader.loading.gpu.driver import CudaError, Driver, Event
 from fd_loader.pipeline.executor import Batch, Pipeline
 from fd_loader.pipeline.filler import Filler
-from fd_loader.pipeline.pieces import PIECE, slabs
+from fd_loader.pipeline.pieces import PIECE, located_slabs
 from fd_loader.tensor.lazy import LazyTensor
 
 READ_AHEAD = 64 * MiB
@@ -67,14 +67,6 @@ def upload(
             copies.queue(batch)
             copies.settle(ring.copying)
         copies.settle(0)
-
-
-def located_slabs(tensor: LazyTensor, size: int) -> Iterator[tuple[int, LazyTensor]]:
-    """Each slab, and the byte of the tensor at which it starts."""
-    offset = 0
-    for slab in slabs(tensor, size):
-        yield offset, slab
-        offset += slab.nbytes
 
 
 class _Ring:

@@ -23,8 +23,9 @@ class Lock(enum.Enum):
 
 
 @contextmanager
-def locking(path: Path, *, wait: bool) -> Iterator[Lock]:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+def locking(path: Path, *, wait: bool = False, folder: bool = False) -> Iterator[Lock]:
+    """Of a folder, or of a file that is made if need be."""
+    descriptor = os.open(path, os.O_RDONLY if folder else os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     lock = Lock.BUSY
     try:
         yield (lock := _acquire(descriptor, wait))
@@ -43,7 +44,8 @@ def _acquire(descriptor: int, wait: bool) -> Lock:
         log.info("waiting for another process, which is building this entry")
         fcntl.flock(descriptor, fcntl.LOCK_EX)
     except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EBADF):
             raise
+        # NFS answers EBADF for a folder, which cannot be opened for writing.
         return Lock.UNSUPPORTED
     return Lock.HELD
