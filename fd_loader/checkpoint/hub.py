@@ -40,9 +40,10 @@ def find_files(
     try:
         with postponing_forks:
             import huggingface_hub as hub
+            from huggingface_hub import constants
     except ImportError:
         raise LoaderError(f"{source} is not a local path, and hub ids need the extra `fd_loader[hub]`") from None
-    hub.constants.HF_HUB_ETAG_TIMEOUT = min(hub.constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT)
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT)
     with suppress(OSError, ValueError):  # not cached, or only in part
         path = Path(
             hub.snapshot_download(source, revision=revision, allow_patterns="config.json", local_files_only=True)

@@ -132,16 +132,13 @@ class FileReader(Reader):
             self._guard.check(file, os.fstat(handle.buffered) if handle else None)
 
     def close(self, succeeded: bool) -> None:
-        try:
-            if succeeded:
-                self._guard.check_all()
-        finally:
-            handles = list(self._alive)  # otherwise they would close in finalizers, which swallow a Ctrl-C
+        with ExitStack() as closing:
+            for opened in (*self._alive, self._guard):  # otherwise they close in finalizers, which swallow a Ctrl-C
+                closing.callback(opened.close)
             self._recent.clear()
             self._bounce.clear()
-            self._guard.close()
-            for handle in handles:
-                handle.close()
+            if succeeded:
+                self._guard.check_all()
 
     def _open(self, file: Snapshot) -> _Handle:
         with self._lock:

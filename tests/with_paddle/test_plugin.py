@@ -308,6 +308,8 @@ def test_a_tensor_that_the_model_ignores_does_not_stop_a_start(host, recorded, t
 
 def with_kv_scales(recorded, folder, kind, values):
     scales = dict.fromkeys(kv_scales(2, prefix="model.layers"), np.array(values, np.float32))
+    if kind.endswith("_zp"):
+        scales |= {name.replace("_scale", "_zero_point"): np.zeros_like(scale) for name, scale in scales.items()}
     settings = {"quantization": "wint8", "kv_cache_quant_type": kind, "is_channel_wise": True}
     return changed(recorded, folder, scales, quantization_config=settings)
 
