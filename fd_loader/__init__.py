@@ -5,7 +5,6 @@ from fd_loader.checkpoint.dequantizing import dequantize
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.checkpoint.writing import save
 from fd_loader.errors import LoaderError
-from fd_loader.host.logs import escape_logs
 from fd_loader.launch import agree
 from fd_loader.layouts import plan
 from fd_loader.loading.by_name import Weights
@@ -36,5 +35,3 @@ __all__ = [
     "save",
     "stream",
 ]
-
-escape_logs(__name__, __path__)

@@ -1,7 +1,8 @@
-"""The error raised for bad input, and helpers that word it."""
+"""The error raised for bad input, and helpers that word errors and logs."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -29,6 +30,18 @@ def printable(text: str) -> str:
 def printable_message(text: str) -> str:
     """A message may go on in indented lines, which cannot pass for messages of their own."""
     return _NEXT_LINE.join(map(printable, text.split(_NEXT_LINE)))
+
+
+def logger(name: str) -> logging.Logger:
+    """A module's logger, whose records are `printable_message`s whatever handlers the host has."""
+
+    def escape(record: logging.LogRecord) -> bool:
+        if not (message := record.getMessage()).isprintable():
+            record.msg, record.args = printable_message(message), ()
+        return True
+
+    (log := logging.getLogger(name)).addFilter(escape)
+    return log
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

@@ -7,8 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from fd_loader.checkpoint.hashing import hash_bytes, hash_json, hash_json_file, hash_value
-from fd_loader.checkpoint.kv_scale_file import find_scales
-from fd_loader.checkpoint.kv_scale_names import FILE_NAME
+from fd_loader.checkpoint.kv_scales import FILE_NAME, find_scales
 from fd_loader.checkpoint.rank_inputs import DRAFT_FOLDER, rank_inputs
 from fd_loader.checkpoint.rank_sets import read_mark
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint, open_checkpoint

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import inspect
 import itertools
-import logging
 import os
 import re
 import time
@@ -21,11 +20,10 @@ import numpy as np
 
 from fd_loader.cache.entry import MANIFEST, Entry
 from fd_loader.checkpoint.discovery import discover, rank_folders
-from fd_loader.checkpoint.kv_scale_file import read_scales, scale_files
-from fd_loader.checkpoint.kv_scale_names import FASTDEPLOY_SCALES, FP8_CACHE
+from fd_loader.checkpoint.kv_scales import FASTDEPLOY_SCALES, FP8_CACHE, read_scales, scale_files
 from fd_loader.checkpoint.order import in_order
 from fd_loader.checkpoint.reading import open_checkpoint, read_files
-from fd_loader.errors import LoaderError, listing
+from fd_loader.errors import LoaderError, listing, logger
 from fd_loader.host.memory import Array
 from fd_loader.loading.delivery import load, stream
 from fd_loader.loading.paddle_tensors import from_numpy, paddle
@@ -33,12 +31,12 @@ from fd_loader.plugin.compat.cache_calls import is_weight_cache_enabled as is_we
 from fd_loader.plugin.compat.cache_calls import load_weights_from_cache as load_weights_from_cache
 from fd_loader.plugin.compat.cache_calls import through_cache
 from fd_loader.plugin.compat.single_tensors import PySafeSlice, stored_tensor
-from fd_loader.plugin.compat.state_dicts import planned
 from fd_loader.plugin.head import restore_stored_head
 from fd_loader.plugin.settings import reading_options, setting
+from fd_loader.plugin.v0 import planned_by_class
 from fd_loader.tensor.dtypes import float_dtype
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 DEFAULT_NUM_THREADS = 8
 
@@ -150,7 +148,7 @@ def load_pre_sharded_checkpoint(model_path: str, local_rank: int) -> StateDict:
 
 def load_ep_checkpoint(cls: Any, model_path: str, fd_config: Any, return_numpy: bool = False) -> StateDict:
     """This rank's experts, all experts' activation scales, and its TP part of everything else."""
-    tensors, actions = planned(open_checkpoint(model_path), cls, fd_config)
+    tensors, actions = planned_by_class(open_checkpoint(model_path), cls, fd_config)
     state_dict = load(tensors, framework="numpy")
     for name, array in state_dict.items():
         value = actions[name](array) if name in actions else array

@@ -8,7 +8,7 @@ import pytest
 from checkpoints import QWEN_MOE, arrays, assert_same, loaded, model, write
 
 import fd_loader as fd
-from fd_loader.storage import inotify
+from fd_loader.storage import changes
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -67,7 +67,7 @@ def test_a_stream_hands_out_no_new_byte(tmp_path, change, shards):
 
 @pytest.mark.parametrize("change", [rewrite, rewrite_and_chmod])
 def test_nor_when_the_system_has_no_watches_left(tmp_path, monkeypatch, change):
-    monkeypatch.setattr(inotify._libc, "inotify_init1", lambda flags: -1)
+    monkeypatch.setattr(changes._libc, "inotify_init1", lambda flags: -1)
     taken, pairs, _ = begun(tmp_path / "untouched", 1)
     assert_same(taken | dict(pairs), TENSORS)
     test_a_stream_hands_out_no_new_byte(tmp_path, change, 1)

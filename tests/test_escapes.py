@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -29,8 +30,10 @@ def test_in_a_warning(tmp_path, caplog):
 
 def test_in_the_log_of_every_module(caplog):
     package = Path(fd.__file__).parent
-    modules = [".".join(path.relative_to(package.parent).with_suffix("").parts) for path in package.rglob("*.py")]
-    for module in modules:
-        logger = logging.getLogger(module.removesuffix(".__init__"))
+    for path in (path for path in package.rglob("*.py") if re.search(r"\blog\.\w+\(", path.read_text())):
+        if (module := ".".join(path.relative_to(package.parent).with_suffix("").parts)).endswith("__init__"):
+            continue  # the command's own, which only sets up a handler
+        assert re.search(r"^log = logger\(__name__\)$", path.read_text(), re.MULTILINE), module
+        logger = fd.errors.logger(module)
         assert logger.filter(record := logging.makeLogRecord({"msg": "100%% of %s", "args": (NAME,)}))
         assert record.getMessage() == f"100% of {SPELT}", module

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import fd_loader as fd
 from fd_loader.kernels import copying
 from fd_loader.pipeline import executor as pipeline
-from fd_loader.pipeline import filler, footprint, pieces
+from fd_loader.pipeline import pieces, shared_reads
 from fd_loader.storage.files import File
 from fd_loader.tensor.lazy import compute, concat, from_array, pad, stack
 
@@ -40,7 +40,7 @@ def leaves(tmp_path_factory):
 def scaled_down(piece, gap):
     """Sizes at which small tensors are split, and their gaps skipped, as large ones' are."""
     with pytest.MonkeyPatch.context() as patch:
-        for module in (pieces, filler, pipeline):
+        for module in (pieces, pipeline):
             patch.setattr(module, "PIECE", piece)
         patch.setattr(pieces, "PANEL", 4 * piece)
         patch.setattr(pieces, "_JOINED_BELOW", piece // 4)
@@ -176,7 +176,7 @@ def test_long_gaps_are_skipped_and_short_ones_read(tmp_path, axis, stop, rows_re
     tensors, count = streamed({"w": cut})
     assert_same(tensors, {"w": eager.take(range(stop), axis)})
     assert cut.nbytes <= count <= rows_read * eager[0].nbytes
-    assert footprint.bytes_read([cut]) == count
+    assert shared_reads.bytes_read([cut]) == count
 
 
 @pytest.mark.parametrize(

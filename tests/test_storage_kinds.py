@@ -22,7 +22,7 @@ from recorded_runs import RUNS, placement
 
 import fd_loader as fd
 from fd_loader.pipeline import shared_reads
-from fd_loader.pipeline.footprint import bytes_read
+from fd_loader.pipeline.shared_reads import bytes_read
 from fd_loader.storage.blob import Blob, Reader
 from fd_loader.storage.file_reader import FileReader
 from fd_loader.tensor.lazy import View

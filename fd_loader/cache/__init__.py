@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fd_loader.cache.entry import Entry
@@ -16,12 +15,13 @@ from fd_loader.storage.routes import reading
 from fd_loader.tensor.lazy import LazyTensor
 
 
-class CachedTensors(Mapping[str, LazyTensor]):
+class CachedTensors(dict[str, LazyTensor]):
     """What `cached` returns. If the entry turns out to be damaged, it is rebuilt in the middle of the load."""
 
     def __init__(self, cache: RankCache, threads: int | None = None, progress: Progress = None) -> None:
         cache.look_up_or_build(threads, progress)
-        self._cache, self._tensors = cache, cache.tensors(rebuild=True, threads=threads)
+        super().__init__(cache.tensors(rebuild=True, threads=threads))
+        self._cache = cache
 
     @property
     def hit(self) -> bool:
@@ -32,15 +32,6 @@ class CachedTensors(Mapping[str, LazyTensor]):
     def entry(self) -> Entry | None:
         """None if the cache could not be used, and the tensors come from the source."""
         return self._cache.entry
-
-    def __getitem__(self, name: str) -> LazyTensor:
-        return self._tensors[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
 
 
 def cached(

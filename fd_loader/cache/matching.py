@@ -10,7 +10,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from fd_loader.cache.identity import Identity, SourceRecorder, stamps_of
 from fd_loader.cache.manifest import signature
 from fd_loader.checkpoint.hashing import our_code
 from fd_loader.checkpoint.order import in_order
-from fd_loader.errors import LoaderError, listing
+from fd_loader.errors import LoaderError, listing, logger
 from fd_loader.host.memory import raw
 from fd_loader.pipeline.executor import Batch, Pipeline
 from fd_loader.pipeline.filler import Filler
@@ -31,7 +30,7 @@ from fd_loader.pipeline.pieces import located_slabs
 from fd_loader.tensor.dtypes import BYTE
 from fd_loader.tensor.lazy import LazyTensor, View
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 
 class StaleError(LoaderError):

@@ -21,7 +21,7 @@ from fd_loader.cache.store import Store, remove
 from fd_loader.checkpoint.order import in_order
 from fd_loader.checkpoint.reading import Checkpoint, PathLike
 from fd_loader.checkpoint.writing import write_shards
-from fd_loader.errors import LoaderError, WriteError
+from fd_loader.errors import LoaderError, WriteError, logger
 from fd_loader.host.forks import after_fork
 from fd_loader.host.progress import Progress, reporting
 from fd_loader.layouts.fastdeploy import share_for
@@ -30,7 +30,7 @@ from fd_loader.placement import Placement
 from fd_loader.quantize.recipe import Recipe
 from fd_loader.tensor.lazy import LazyTensor
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 NO_ENTRY = "there is no entry for this rank and these options"
 BUILDING = "Building the cache"
@@ -113,7 +113,7 @@ class RankCache:
             with self.store.publishing(self.identity, size) as (stage, path):
                 recorder, checksums = loaded or SourceRecorder(self.identity), Checksums()
                 with Filler(None if loaded else recorder) as filler, reporting(progress, BUILDING, size) as advance:
-                    write_shards(in_order(tensors), stage, filler, advance, threads=threads, witness=checksums)
+                    write_shards(in_order(tensors), stage, filler, advance, threads=threads, observer=checksums)
                 source, stamps = recorder.finish()
                 add_stamps(stage, stamps)
                 manifest = describe(self.identity, source, tensors, checksums, live=bool(loaded))

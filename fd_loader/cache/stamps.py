@@ -5,7 +5,6 @@ It is kept in the entry's folder or, if that cannot be written, in a folder of t
 
 from __future__ import annotations
 
-import logging
 import os
 import uuid
 from collections.abc import Collection, Iterator, Mapping
@@ -18,10 +17,10 @@ import orjson
 from fd_loader.cache.entry import Entry
 from fd_loader.cache.manifest import check_source
 from fd_loader.checkpoint.hashing import hash_value, our_code
-from fd_loader.errors import LoaderError
+from fd_loader.errors import LoaderError, logger
 from fd_loader.formats.jsonfile import read_json
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _STAMPS = "stamps.json"
 _REVOKED = "not "

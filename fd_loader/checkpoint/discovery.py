@@ -6,7 +6,6 @@ then the same two for each other format.
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 from collections import defaultdict
@@ -17,13 +16,13 @@ from typing import TypeVar
 
 from fd_loader.checkpoint.order import natural_key
 from fd_loader.checkpoint.rank_sets import check_set, check_together, read_mark
-from fd_loader.errors import LoaderError, listing, os_errors
+from fd_loader.errors import LoaderError, listing, logger, os_errors
 from fd_loader.formats import READERS
 from fd_loader.formats.jsonfile import read_object
 from fd_loader.formats.shapes import MOST_FILES, MOST_TENSORS
 from fd_loader.storage.files import for_each_file
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 INDEX = "model.safetensors.index.json"
 _RANK_FOLDER = re.compile(r"rank([0-9]+)")

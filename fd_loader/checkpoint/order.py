@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from fd_loader.checkpoint.kv_scale_names import FASTDEPLOY_SCALES
+from fd_loader.checkpoint.kv_scales import FASTDEPLOY_SCALES
 from fd_loader.errors import LoaderError
 from fd_loader.tensor.lazy import LazyTensor, as_lazy
+
+Named = Sequence[tuple[str, LazyTensor]]
 
 _NUMBER = re.compile(r"([0-9]+)")
 

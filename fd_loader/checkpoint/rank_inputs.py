@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fd_loader.checkpoint.config import Config
-from fd_loader.checkpoint.kv_scale_file import read_scales, scale_files
-from fd_loader.checkpoint.kv_scale_names import ENDINGS
+from fd_loader.checkpoint.kv_scales import ENDINGS, read_scales, scale_files
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.host.memory import Array
 from fd_loader.pipeline.eager import read

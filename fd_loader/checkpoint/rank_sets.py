@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fd_loader.checkpoint.hashing import hash_json_file
-from fd_loader.checkpoint.kv_scale_file import find_scales
-from fd_loader.checkpoint.kv_scale_names import FILE_NAME
+from fd_loader.checkpoint.kv_scales import FILE_NAME, find_scales
 from fd_loader.errors import LoaderError
 from fd_loader.formats import safetensors
 from fd_loader.storage.files import for_each_file, opened
@@ -25,7 +24,7 @@ _METADATA = re.compile(rb'\{\s*"__metadata__"\s*:\s*(\{[^{}]*\})')
 _WAY_OUT = "restore the folders of one `fd-loader shard`, or run it again"
 
 
-class Mark(NamedTuple):
+class RankMark(NamedTuple):
     tp_size: int
     tp_rank: int
     set: str
@@ -41,7 +40,7 @@ class Mark(NamedTuple):
         return {_PREFIX + key: str(value) for key, value in self._asdict().items()}
 
 
-def read_mark(path: Path) -> Mark | None:
+def read_mark(path: Path) -> RankMark | None:
     """None for a file that has none. The metadata opens the header, so the rest of that is not parsed."""
     with opened(path) as (_, stream):
         found = _METADATA.match(stream.read(4096), 8)
@@ -49,13 +48,13 @@ def read_mark(path: Path) -> Mark | None:
         return None
     try:
         metadata = json.loads(found[1])
-        size, rank, *texts = (metadata[_PREFIX + key] for key in Mark._fields)
-        return Mark(int(size), int(rank), *map(str, texts))
+        size, rank, *texts = (metadata[_PREFIX + key] for key in RankMark._fields)
+        return RankMark(int(size), int(rank), *map(str, texts))
     except (KeyError, TypeError, ValueError, RecursionError):
         raise LoaderError(f"{path} has a damaged header: its mark of a rank is malformed; {_WAY_OUT}") from None
 
 
-def check_together(files: Sequence[Path]) -> Mark | None:
+def check_together(files: Sequence[Path]) -> RankMark | None:
     """The mark of files that should be one rank's."""
     marks = dict(zip(files, for_each_file(read_mark, files), strict=True))
     for path, mark in marks.items():
@@ -96,7 +95,7 @@ def _check_scales(recorded: Mapping[Path, str], root: Path) -> None:
             raise LoaderError(f"{path} holds other scales than {folder} was written with; {_WAY_OUT}")
 
 
-def _check_draft(path: Path, mark: Mark | None) -> None:
+def _check_draft(path: Path, mark: RankMark | None) -> None:
     """A draft and a main model that were written together must not meet another run's."""
     own = Path(os.path.abspath(path)).parent
     for other in sorted((own.parent.parent / own.name).glob("model*.safetensors"))[:1]:
@@ -105,7 +104,7 @@ def _check_draft(path: Path, mark: Mark | None) -> None:
             raise _mixed({other: main, path: mark})
 
 
-def _mixed(marks: Mapping[Path, Mark | None]) -> LoaderError:
+def _mixed(marks: Mapping[Path, RankMark | None]) -> LoaderError:
     told = []
     for path, mark in marks.items():
         if mark is None:

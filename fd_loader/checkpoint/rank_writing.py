@@ -9,9 +9,9 @@ from pathlib import Path
 import orjson
 
 from fd_loader.checkpoint.hashing import hash_bytes, hash_json_file, hash_value
-from fd_loader.checkpoint.kv_scale_file import find_scales
+from fd_loader.checkpoint.kv_scales import find_scales
 from fd_loader.checkpoint.order import in_order
-from fd_loader.checkpoint.rank_sets import Mark
+from fd_loader.checkpoint.rank_sets import RankMark
 from fd_loader.checkpoint.writing import write_shards
 from fd_loader.errors import LoaderError
 from fd_loader.host.memory import Array
@@ -52,7 +52,7 @@ def write_rank_set(
     draft = next((part.name for part in sizes if part.name), "")
     for place in ranks:
         part, rank = place
-        mark = Mark(sizes[part], rank, identity, str(part), draft, scales[place])
+        mark = RankMark(sizes[part], rank, identity, str(part), draft, scales[place])
         for path in (stage / rank_folder(place)).glob("*.safetensors"):
             _fill_blank(path, ({"format": stamp} if stamp else {}) | mark.as_metadata())
 
@@ -61,11 +61,11 @@ def _write(tensors: Mapping[str, LazyTensor], folder: Path, filler: Filler, adva
     """Gives a hash of what was written."""
     slabs: list[tuple[str, int, str]] = []
 
-    def witness(name: str, offset: int, slab: Array) -> None:
+    def hash_slab(name: str, offset: int, slab: Array) -> None:
         slabs.append((name, offset, hash_bytes(slab)))
 
     folder.mkdir(parents=True, exist_ok=True)
-    write_shards(named := in_order(tensors), folder, filler, advance, witness=witness, stamp=_BLANK)
+    write_shards(named := in_order(tensors), folder, filler, advance, observer=hash_slab, stamp=_BLANK)
     return hash_value([[(name, tensor.dtype.type.__name__, tensor.shape) for name, tensor in named], sorted(slabs)])
 
 

@@ -43,7 +43,7 @@ def sample(tensors: Mapping[str, LazyTensor]) -> dict[str, int]:
     windows: defaultdict[Path, list[tuple[str, list[_Span]]]] = defaultdict(list)
     for name in dict.fromkeys([*chosen, *_ends_of_files(tensors), *glanced]):
         tensor = tensors[name]
-        views = _in_files(tensor)
+        views = list(stored_views([tensor], File))
         hashes[name] = xxh3_64_intdigest(tensor.dtype.type.__name__.encode() if views else tensor.numpy().tobytes())
         for file, view in views:
             files[file.path] = file
@@ -89,12 +89,6 @@ def _ends_of_files(tensors: Mapping[str, LazyTensor]) -> list[str]:
             first[file] = name
         last[file] = name
     return [*first.values(), *last.values()]
-
-
-def _in_files(tensor: LazyTensor) -> list[tuple[File, View]]:
-    if type(tensor) is View and type(tensor.source) is File:  # by far the most common, and five times quicker
-        return [(tensor.source, tensor)]
-    return list(stored_views([tensor], File))
 
 
 def _windows(view: View, inner: int, name: str) -> list[_Span]:

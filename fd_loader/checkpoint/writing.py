@@ -5,7 +5,7 @@ from __future__ import annotations
 import filecmp
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
@@ -14,8 +14,11 @@ from typing import Any
 import numpy as np
 
 from fd_loader.checkpoint.discovery import INDEX, weight_files
-from fd_loader.checkpoint.order import in_order
-from fd_loader.errors import LoaderError, listing, os_errors
+from fd_loader.checkpoint.gguf import is_gguf
+from fd_loader.checkpoint.gguf.metadata import MODELS
+from fd_loader.checkpoint.order import Named, in_order
+from fd_loader.checkpoint.reading import Checkpoint
+from fd_loader.errors import LoaderError, listing, logger, os_errors
 from fd_loader.formats import safetensors
 from fd_loader.formats.jsonfile import write_json
 from fd_loader.host.cores import usable_cores
@@ -35,9 +38,9 @@ _MOST_IN_SHARD = 100_000  # tensors; well within what a header may hold
 _IN_FLIGHT = 128 * MiB
 _COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 
-Named = Sequence[tuple[str, LazyTensor]]
 SlabObserver = Callable[[str, int, Array], None]
 """Called on a writing thread with a tensor's name, a byte offset within it, and the slab that starts there."""
+log = logger(__name__)
 
 
 def save(
@@ -101,7 +104,7 @@ def write_shards(
     *,
     shard_size: int | None = None,
     threads: int | None = None,
-    witness: SlabObserver | None = None,
+    observer: SlabObserver | None = None,
     stamp: str | None = "np",
 ) -> None:
     shards = _shards(named, positive("shard_size", shard_size, SHARD_SIZE))
@@ -110,7 +113,7 @@ def write_shards(
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
-        write_file(shard, folder / name, filler, advance, threads=threads, witness=witness, stamp=stamp)
+        write_file(shard, folder / name, filler, advance, threads=threads, observer=observer, stamp=stamp)
         weight_map.update((tensor, name) for tensor, _ in shard)
     if weight_map:
         total = sum(tensor.nbytes for _, tensor in named)
@@ -124,7 +127,7 @@ def write_file(
     advance: Advance,
     *,
     threads: int | None = None,
-    witness: SlabObserver | None = None,
+    observer: SlabObserver | None = None,
     stamp: str | None = "np",
 ) -> None:
     """One safetensors file. Each thread fills a buffer with a run of the file and writes it out."""
@@ -143,9 +146,9 @@ def write_file(
         return [np.ndarray(slab.shape, slab.dtype, buffer, position - first) for (_, _, position), slab in places]
 
     def finish(batch: Batch[tuple[str, int, int]]) -> None:
-        if witness:
+        if observer:
             for (name, offset, _), array in zip(batch.keys, batch.arrays, strict=True):
-                witness(name, offset, array)
+                observer(name, offset, array)
         writer.write(batch.keys[0][2], buffers.pop(id(batch)))
         advance(batch.nbytes)
 
@@ -166,3 +169,13 @@ def _shards(named: Named, limit: int) -> list[list[tuple[str, LazyTensor]]]:
         shards[-1].append((name, tensor))
         size += tensor.nbytes
     return shards
+
+
+def stage_companions(checkpoint: Checkpoint, stage: Path, destination: Path) -> None:
+    """A GGUF file stands alone, often among unrelated downloads, so its config comes from its own metadata."""
+    config = checkpoint.config
+    if not is_gguf(checkpoint.ranks[0].files):
+        copy_companions(checkpoint.folder, stage, destination)
+    elif config.text("model_type") in MODELS and not os.path.lexists(destination / "config.json"):
+        write_json(stage / "config.json", {key: value for key, value in config.values.items() if key != "gguf"})
+        log.warning("config.json has only the sizes in %s; to serve the model, use the original's", config.origin)

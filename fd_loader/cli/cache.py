@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import logging
 import time
 from collections.abc import Iterable
 from functools import partial
@@ -25,15 +24,16 @@ from fd_loader.cli.options import (
     count,
     own_ranks,
 )
-from fd_loader.cli.output import number_ranges, print_json, print_table, size
+from fd_loader.cli.output import print_json, print_rows
+from fd_loader.errors import logger
 from fd_loader.host.progress import reporting
 from fd_loader.placement import Placement
 from fd_loader.planning.share import Share
 from fd_loader.storage.writer import check_space
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
-_COLUMNS = ["status", "quantization", "TP rank", "experts", "size", "created", "path", "reason"]
+_COLUMNS = ["status", "quantization", "TP rank", "experts", "bytes", "created", "path", "reason"]
 
 
 def register(commands: Commands) -> None:
@@ -70,7 +70,7 @@ def build(options: argparse.Namespace) -> None:
             cache.write(cache.identity.planned, threads=options.threads, progress=advance)
     shared = {rank: caches[cache.identity.key] for rank, cache in ranks.items()}
     rows = [{"rank": r, "status": "present" if c.hit else "built", **_describe(c.entry)} for r, c in shared.items()]
-    _report(options, rows, ["rank", "status", "size", "path"])
+    _report(options, rows, ["rank", "status", "bytes", "path"])
 
 
 def show(options: argparse.Namespace) -> int:
@@ -130,12 +130,5 @@ def _report(
     elif not rows:
         print(empty)
     else:
-        cells = (row | _for_reading(row) for row in rows)
-        print_table([columns, *(["" if row.get(c) is None else row[c] for c in columns] for row in cells)])
-
-
-def _for_reading(row: dict[str, Any]) -> dict[str, str]:
-    if "bytes" not in row:
-        return {}
-    rank = f"{row['tp_rank']} of {row['tp_size']}"
-    return {"size": size(row["bytes"]), "TP rank": rank, "experts": number_ranges(row["experts"])}
+        ranked = (row | {"TP rank": "{tp_rank} of {tp_size}".format(**row)} if "bytes" in row else row for row in rows)
+        print_rows(ranked, *columns, bytes="size")

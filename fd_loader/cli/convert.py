@@ -7,17 +7,15 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from fd_loader.checkpoint.companions import stage_companions
 from fd_loader.checkpoint.order import in_order
 from fd_loader.checkpoint.rank_inputs import DRAFT_FOLDER, rank_inputs
 from fd_loader.checkpoint.rank_writing import Place, rank_folder, write_rank_set
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.checkpoint.ties import tied_duplicates
-from fd_loader.checkpoint.writing import copy_companions, staging, write_file, write_shards
+from fd_loader.checkpoint.writing import copy_companions, stage_companions, staging, write_file, write_shards
 from fd_loader.cli.options import Commands, add_command, checkpoint_of, count
-from fd_loader.cli.output import print_json, print_table, size
+from fd_loader.cli.output import print_json, print_rows
 from fd_loader.cli.signals import unwinding_on_signals
 from fd_loader.errors import LoaderError, printable
 from fd_loader.families import ties_by_default
@@ -57,14 +55,14 @@ def run(options: argparse.Namespace) -> None:
         outputs = _for_trtllm(checkpoint, options)
     else:
         outputs, dropped = _as_safetensors(checkpoint, options)
-    reports: list[dict[str, Any]] = [
+    reports = [
         {"path": str(options.output / name), "tensors": len(tensors), "bytes": _total(tensors)}
         for name, tensors in outputs.items()
     ]
     if options.json:
         print_json({"written": reports, "dropped": dropped})
         return
-    print_table([("path", "tensors", "size"), *[(r["path"], r["tensors"], size(r["bytes"])) for r in reports]])
+    print_rows(reports, "path", "tensors", "bytes", bytes="size")
     for name, kept in dropped.items():
         print(printable(f"dropped {name}, which is tied to {kept}"))
 

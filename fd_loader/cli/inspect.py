@@ -11,7 +11,7 @@ from typing import Any
 from fd_loader.checkpoint.rank_inputs import rank_inputs
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.cli.options import Commands, add_command, add_parallelism, checkpoint_of, placements_of
-from fd_loader.cli.output import number_ranges, print_json, print_table, size
+from fd_loader.cli.output import print_json, print_rows, print_table, size
 from fd_loader.errors import listing
 from fd_loader.planning.share import Share
 from fd_loader.planning.sizes import RankSize, rank_sizes
@@ -94,8 +94,5 @@ def _print(report: dict[str, Any]) -> None:
     }
     print_table((label, fact) for label, fact in facts.items() if fact)
     print()
-    rows = [
-        (r["rank"], r["tp_rank"], number_ranges(r["experts"]), r["tensors"], size(r["bytes"]), size(r["bytes_read"]))
-        for r in report["ranks"]
-    ]
-    print_table([("rank", "TP rank", "experts", "tensors", "holds", "reads"), *rows])
+    columns = ("rank", "tp_rank", "experts", "tensors", "bytes", "bytes_read")
+    print_rows(report["ranks"], *columns, tp_rank="TP rank", bytes="holds", bytes_read="reads")

@@ -23,7 +23,7 @@ from fd_loader.cli.options import (
     count,
     own_ranks,
 )
-from fd_loader.cli.output import print_json, print_table, size
+from fd_loader.cli.output import print_json, print_rows
 from fd_loader.layouts import checkpoint as layout
 from fd_loader.loading.delivery import stream
 from fd_loader.placement import Placement
@@ -31,6 +31,7 @@ from fd_loader.planning.share import Share, share_of
 from fd_loader.storage.routes import reading
 from fd_loader.tensor.lazy import LazyTensor
 
+_COLUMNS = ("rank", "tensors", "bytes", "bytes_read", "seconds", "gb_per_s", "cache", "io")
 _Plan = Mapping[str, LazyTensor] | RankCache
 
 
@@ -51,21 +52,8 @@ def run(options: argparse.Namespace) -> None:
     reports = [{"rank": rank, **_measure(tensors, framework, options.threads)} for rank, tensors in plans.items()]
     if options.json:
         print_json({"framework": framework, "ranks": reports})
-        return
-    rows = [
-        (
-            r["rank"],
-            r["tensors"],
-            size(r["bytes"]),
-            size(r["bytes_read"]),
-            f"{r['seconds']:.3f}",
-            f"{r['gb_per_s']:.2f}",
-            r["cache"],
-            r["io"],
-        )
-        for r in reports
-    ]
-    print_table([("rank", "tensors", "loaded", "read", "seconds", "GB/s", "cache", "io"), *rows])
+    else:
+        print_rows(reports, *_COLUMNS, bytes="loaded", bytes_read="read", gb_per_s="GB/s")
 
 
 def _plan(options: argparse.Namespace, checkpoint: Checkpoint, placement: Placement) -> tuple[Share, _Plan]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from fd_loader.errors import listing, printable
 from fd_loader.planning.expert_slots import runs
@@ -29,3 +30,11 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_rows(rows: Iterable[Mapping[str, Any]], *keys: str, **headings: str) -> None:
+    """Some keys of the rows that `--json` prints. A key is its own heading, unless it is given another."""
+    formats: dict[str, Callable[[Any], str]] = {"bytes": size, "bytes_read": size, "experts": number_ranges}
+    formats |= {"seconds": "{:.3f}".format, "gb_per_s": "{:.2f}".format}
+    cells = (["" if row.get(key) is None else formats.get(key, str)(row[key]) for key in keys] for row in rows)
+    print_table([[headings.get(key, key) for key in keys], *cells])

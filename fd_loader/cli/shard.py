@@ -6,16 +6,14 @@ import argparse
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from fd_loader.checkpoint.companions import stage_companions
-from fd_loader.checkpoint.kv_scale_file import find_scales
+from fd_loader.checkpoint.kv_scales import find_scales
 from fd_loader.checkpoint.rank_inputs import DRAFT_FOLDER, rank_inputs
 from fd_loader.checkpoint.rank_writing import Place, rank_folder, write_rank_set
 from fd_loader.checkpoint.reading import Checkpoint
-from fd_loader.checkpoint.writing import staging
+from fd_loader.checkpoint.writing import stage_companions, staging
 from fd_loader.cli.options import Commands, add_command, add_parallelism, checkpoint_of
-from fd_loader.cli.output import print_json, print_table, size
+from fd_loader.cli.output import print_json, print_rows
 from fd_loader.cli.signals import unwinding_on_signals
 from fd_loader.errors import LoaderError
 from fd_loader.layouts import checkpoint as layout
@@ -49,14 +47,14 @@ def run(options: argparse.Namespace) -> None:
             (stage / place).mkdir(exist_ok=True)
             stage_companions(model, stage / place, options.output / place)
         write_rank_set(outputs, stage, options.output, filler, advance)
-    reports: list[dict[str, Any]] = [
+    reports = [
         {"rank": key[1], "path": str(options.output / rank_folder(key)), "tensors": len(tensors), "bytes": sizes[key]}
         for key, tensors in outputs.items()
     ]
     if options.json:
         print_json({"ranks": reports})
     else:
-        print_table([("folder", "tensors", "size"), *[(r["path"], r["tensors"], size(r["bytes"])) for r in reports]])
+        print_rows(reports, "path", "tensors", "bytes", path="folder", bytes="size")
 
 
 def _shares(checkpoint: Checkpoint, options: argparse.Namespace, rank: int) -> Iterator[Share]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fd_loader.checkpoint.config import Config
-from fd_loader.checkpoint.kv_scale_names import attention_parts, fastdeploy_module
+from fd_loader.checkpoint.kv_scales import attention_parts, fastdeploy_module
 from fd_loader.families.modules import ANY, Kind, Module, Span
 from fd_loader.families.purposes import ROUTING_BIAS
 from fd_loader.placement import Role

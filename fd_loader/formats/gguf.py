@@ -18,9 +18,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from fd_loader.errors import LoaderError
-from fd_loader.formats.impostors import impostor
 from fd_loader.formats.shapes import checked_shape
-from fd_loader.formats.unfinished import weights_file
+from fd_loader.formats.unfinished import impostor, weights_file
 from fd_loader.storage.files import File
 from fd_loader.tensor.block_types import BLOCK_TYPES, block_type
 from fd_loader.tensor.dtypes import BFLOAT16, DType

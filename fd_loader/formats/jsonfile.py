@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from fd_loader.errors import LoaderError
-from fd_loader.formats.impostors import impostor
+from fd_loader.formats.unfinished import impostor
 from fd_loader.storage.files import opened
 
 # Parsing takes memory for each value, and up to four bytes for each character. These keep it under half a gigabyte.

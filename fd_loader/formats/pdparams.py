@@ -18,10 +18,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from fd_loader.errors import LoaderError
-from fd_loader.formats.impostors import impostor
 from fd_loader.formats.pickles import Global, Machine, Run, pickle_errors
 from fd_loader.formats.shapes import checked_shape
-from fd_loader.formats.unfinished import weights_file
+from fd_loader.formats.unfinished import impostor, weights_file
 from fd_loader.host.memory import Array, raw
 from fd_loader.pipeline.filler import Filler
 from fd_loader.storage.files import File

@@ -8,7 +8,6 @@ follow in that order, each after its number of elements as a u64.
 from __future__ import annotations
 
 import io
-import logging
 import struct
 import zipfile
 import zlib
@@ -19,18 +18,17 @@ from typing import Any, BinaryIO, cast
 
 import numpy as np
 
-from fd_loader.errors import LoaderError
-from fd_loader.formats.impostors import impostor
+from fd_loader.errors import LoaderError, logger
 from fd_loader.formats.pickles import pickle_errors
 from fd_loader.formats.pytorch_pickle import Storage, TorchMachine, Window
-from fd_loader.formats.unfinished import weights_file
+from fd_loader.formats.unfinished import impostor, weights_file
 from fd_loader.host.memory import Array, raw
 from fd_loader.pipeline.filler import Filler
 from fd_loader.storage.files import File
 from fd_loader.tensor.dtypes import BYTE
 from fd_loader.tensor.lazy import LazyTensor, Source, View, compute
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _MAGIC, _VERSION = 0x1950A86A20F9469CFC6C, 1001
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # ends with the lengths of the name and the padding that follow it

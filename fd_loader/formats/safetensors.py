@@ -15,10 +15,9 @@ import numpy as np
 import orjson
 
 from fd_loader.errors import LoaderError
-from fd_loader.formats.impostors import impostor
 from fd_loader.formats.jsonfile import too_much
 from fd_loader.formats.shapes import MOST_AXES, checked_shape
-from fd_loader.formats.unfinished import weights_file
+from fd_loader.formats.unfinished import impostor, weights_file
 from fd_loader.host.libc import PAGE
 from fd_loader.storage.files import File, opened
 from fd_loader.tensor.block_types import NARROW_FLOATS, block_type, check_rows

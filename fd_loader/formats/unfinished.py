@@ -9,15 +9,15 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from fd_loader.errors import LoaderError
 from fd_loader.host.libc import PAGE
 from fd_loader.storage.files import File, opened
-from fd_loader.storage.zeros import Zeros, zero_runs, zeros_around
 from fd_loader.tensor.lazy import LazyTensor, View
 
 Tensors = Mapping[str, LazyTensor]
@@ -28,6 +28,8 @@ _LEAST_LOST = 512
 _LEAST_GAP = 64 << 10  # downloaders fetch larger chunks than this
 _TABLES = ("lm_head.weight", "embed_tokens.weight")
 _MLP = 3  # matrices; an expert that was pruned is zero as a whole
+_MOST_HOLES = 4096
+_MOST_RUNS = 64  # the longest are looked at
 
 
 @contextmanager
@@ -36,7 +38,7 @@ def weights_file(path: Path, read: Callable[[Path], Tensors]) -> Iterator[tuple[
     tensors: dict[str, Any] = {}
     with opened(path, list_tensors=read, check_zeros=_ZerosInReads(path, read)) as (file, stream):
         yield file, stream, tensors
-        for run in zero_runs(stream.fileno(), file):
+        for run in _zero_runs(stream.fileno(), file):
             _check(stream.fileno(), file, run, tensors, was_read=False)
 
 
@@ -50,7 +52,7 @@ class _ZerosInReads:
     def __call__(self, offset: int) -> None:
         if offset not in self._meant.get(thread := threading.get_ident(), ()):
             with opened(self._path) as (file, stream):
-                run = zeros_around(stream.fileno(), file, offset)
+                run = _zeros_around(stream.fileno(), file, offset)
                 if run.stop - run.start >= _LEAST_GAP or run.stop == file.size:
                     _check(stream.fileno(), file, run, self._tensors(self._path), was_read=True)
             self._meant[thread] = range(run.start, run.stop)
@@ -120,3 +122,69 @@ def _no_model_has(zero: Mapping[str, View], at_end: bool) -> bool:
     matrices = sum(ndim > 1 for ndim in weights.values())
     has_norm = any(ndim == 1 and "norm" in name for name, ndim in weights.items())
     return matrices > 0 if has_norm else at_end and matrices > _MLP
+
+
+def impostor(start: bytes) -> str | None:
+    """What is wrong with a file that did not parse, if its first bytes tell."""
+    if not start:
+        return "is empty; download it again"
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file itself; run `git lfs pull`"
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
+        return "is an HTML or XML page, probably a server's error message; download it again"
+    if not start.strip(b"\0"):
+        return "starts with zeros, as an unfinished download does; download it again"
+    return None
+
+
+class Zeros(NamedTuple):
+    start: int
+    stop: int
+    has_hole: bool
+    """Whether some were never written, or were taken out by a tool that makes files sparse."""
+
+
+def _zero_runs(descriptor: int, file: File) -> list[Zeros]:
+    """Those around the file's holes, and one at its end. For most files this is one system call."""
+    holes = sorted(islice(_holes(descriptor, file.size), _MOST_HOLES), key=lambda hole: hole.start - hole.stop)
+    seeds = holes[:_MOST_RUNS]
+    if file.size > PAGE and not file.tail.strip(b"\0"):
+        seeds.append(Zeros(file.size, file.size, False))
+    runs: list[Zeros] = []
+    for start, stop, has_hole in seeds:
+        if not any(run.start <= start and stop <= run.stop for run in runs):
+            runs.append(_zeros_around(descriptor, file, start, stop, has_hole))
+    return [run for run in runs if run.stop - run.start >= PAGE]
+
+
+def _zeros_around(descriptor: int, file: File, start: int, stop: int = 0, has_hole: bool = False) -> Zeros:
+    return Zeros(_edge(descriptor, start, 0), _edge(descriptor, max(start, stop), file.size), has_hole)
+
+
+def _holes(descriptor: int, size: int) -> Iterator[Zeros]:
+    """Space that is reserved and not yet written counts too. A file system that cannot tell reports none."""
+    stop = 0
+    with suppress(OSError):
+        while stop < size and stop <= (start := os.lseek(descriptor, stop, os.SEEK_HOLE)) < size:
+            stop = size
+            with suppress(OSError):  # no data follows
+                stop = os.lseek(descriptor, start, os.SEEK_DATA)
+            yield Zeros(start, stop, True)
+
+
+def _edge(descriptor: int, inside: int, limit: int) -> int:
+    """Where the zeros end on the way from `inside` to `limit`. Far from `inside`, pages are only sampled."""
+    origin, forward = inside, inside < limit
+    while inside != limit:
+        skip = max(0, min(abs(inside - origin) // 8, abs(limit - inside) - PAGE))
+        count = min(PAGE, abs(limit - inside))
+        near, far = (inside + skip, inside + skip + count) if forward else (inside - skip, inside - skip - count)
+        page = os.pread(descriptor, count, min(near, far))
+        rest = len(page.lstrip(b"\0") if forward else page.rstrip(b"\0"))
+        if not rest:
+            inside = far
+        elif skip:
+            origin, limit = inside, far
+        else:
+            return far - rest if forward else far + rest
+    return limit

@@ -1,1 +1,1 @@
-"""The process that we run in: its memory, its forks, its log and its progress bar."""
+"""The process that we run in: its memory, its cores, its forks and its progress bar."""

@@ -13,7 +13,6 @@ import math
 import mmap
 import threading
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -90,6 +89,10 @@ class Allocator:
         weakref.finalize(array, self._release, region, rounded).atexit = False
         return array
 
+    def buffer(self, size: int) -> Array:
+        """Memory for bytes in transit. It comes in few sizes, so the last to be dropped is reused while still hot."""
+        return np.empty(size, np.uint8) if size < _SMALL else self.pages(size + -size % MiB)[:size]
+
     def close(self) -> None:
         """Stop keeping memory for reuse. Arrays that were handed out stay valid."""
         with self._lock:
@@ -129,31 +132,6 @@ class Allocator:
                     arena, offset = regions.pop()
                     self._spare_bytes -= size
                     arena.madvise(mmap.MADV_DONTNEED, offset, size)
-
-
-class Buffers:
-    """Memory for bytes in transit. The buffer that was returned last is lent first, while it is in the CPU's cache."""
-
-    def __init__(self, allocator: Allocator, size: int) -> None:
-        self._allocator = allocator
-        self._size = size
-        self._free: list[Array] = []
-
-    @contextlib.contextmanager
-    def lend(self, size: int) -> Iterator[Array]:
-        """`size` bytes, which start on a page boundary if there are at least 64 KiB of them."""
-        if not _SMALL <= size <= self._size:
-            yield np.empty(size, np.uint8) if size < _SMALL else self._allocator.pages(size)
-            return
-        try:
-            buffer = self._free.pop()
-        except IndexError:
-            buffer = self._allocator.pages(self._size)
-        yield buffer[:size]
-        self._free.append(buffer)
-
-    def clear(self) -> None:
-        self._free.clear()
 
 
 def in_huge_pages(array: Array) -> bool:

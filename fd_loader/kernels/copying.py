@@ -1,4 +1,4 @@
-"""Copying between arrays whatever their strides and types, with Numba's kernels where NumPy is slow."""
+"""Copying between arrays whatever their strides and types. A cast that overflows is refused."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
+from fd_loader.errors import LoaderError
 from fd_loader.host.forks import postponing_forks
 from fd_loader.host.memory import Array
-from fd_loader.kernels.cast_checks import check_cast
-from fd_loader.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from fd_loader.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from fd_loader.tensor.lazy import View
 
 _KERNELS_FROM = 1 << 15  # elements of a matrix; small models never pay for importing Numba
-_BITS_FROM = 1 << 10
 _CONVERTIBLE = (BFLOAT16, FLOAT16, FLOAT32)
-_BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 @cache
@@ -28,17 +28,14 @@ def compiled(module: str) -> Any:
 
 def copy(source: Array, out: Array) -> None:
     """`out[...] = source`, unless a cast overflows."""
-    size = source.size
-    if size >= _KERNELS_FROM and _copy_with_kernels(source, out):
+    if source.size >= _KERNELS_FROM and _copy_with_kernels(source, out):
         return
-    if source.dtype != out.dtype:
-        with np.errstate(over="ignore", invalid="ignore"):
-            out[...] = source
-            check_cast(source, out)
-    elif size >= _BITS_FROM and (bits := _BITS.get(out.itemsize)):
-        out.view(bits)[...] = source.view(bits)  # ml_dtypes' types are copied one element at a time
-    else:
+    if source.dtype == out.dtype:
         out[...] = source
+        return
+    with np.errstate(over="ignore", invalid="ignore"):
+        out[...] = source
+        check_cast(source, out)
 
 
 def _copy_with_kernels(source: Array, out: Array) -> bool:
@@ -78,3 +75,40 @@ def _dense_axis(array: Array) -> int | None:
         if stride == array.itemsize and array.shape[axis] > 1:
             return axis
     return None
+
+
+class CastOverflowError(LoaderError):
+    """A value that its new type cannot hold."""
+
+    piece: View | None = None
+    """What was being filled."""
+
+
+def check_cast(source: Array, out: Array) -> None:
+    """Infinities and NaN that were stored pass. FP8 types that have no infinity overflow to NaN."""
+    if out.dtype.kind in "iu":
+        return _check_integers(source, out.dtype)
+    largest = _largest(out.dtype)
+    if largest is None or largest >= (_largest(source.dtype) or np.inf) or (finite := np.isfinite(out)).all():
+        return
+    if (lost := source[np.isfinite(source) & ~finite]).size:
+        raise CastOverflowError(
+            f"the value {lost[0]} overflows {out.dtype}, which ends at {largest:g}; use a type with a wider range"
+        )
+
+
+def _check_integers(source: Array, dtype: DType) -> None:
+    if source.size and source.dtype.kind != "c" and not np.can_cast(source.dtype, dtype):
+        limits = np.iinfo(dtype)
+        for value in (source.min().item(), source.max().item()):
+            if not limits.min - 1 < value < limits.max + 1:
+                raise CastOverflowError(f"the value {value} overflows {dtype}; use a type with a wider range")
+
+
+@cache
+def _largest(dtype: DType) -> float | None:
+    """None unless it is a float."""
+    try:
+        return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    except ValueError:
+        return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from fd_loader.checkpoint import kv_scale_names
+from fd_loader.checkpoint import kv_scales
 from fd_loader.errors import LoaderError, listing
 from fd_loader.families.purposes import cast_parts, is_positional
 from fd_loader.planning.share import Share
@@ -38,7 +38,7 @@ class Supply:
         return fuse([self.prepared(weight, dtype) for weight in stored.values()], self._share.cutter.axes)
 
     def prepared(self, weight: Weight, dtype: DType | None) -> Weight:
-        parts = {part: tensor for part, tensor in weight.parts.items() if part not in kv_scale_names.PARTS}
+        parts = {part: tensor for part, tensor in weight.parts.items() if part not in kv_scales.PARTS}
         return self._share.cutter.oriented(weight.changed(weight.module, cast_parts(parts, dtype)), input_first=False)
 
     def plain(self, weight: Weight, *others: str) -> LazyTensor:

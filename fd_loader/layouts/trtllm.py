@@ -14,7 +14,7 @@ from fd_loader.layouts.supply import Supply
 from fd_loader.pipeline.filler import Filler
 from fd_loader.placement import Placement
 from fd_loader.planning.share import Share
-from fd_loader.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, DType, float_dtype
+from fd_loader.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, float_dtype
 from fd_loader.tensor.lazy import LazyTensor, compute, concat, pad, stack
 
 _TYPES = (BFLOAT16, FLOAT16, FLOAT32)
@@ -77,9 +77,6 @@ def _check(share: Share) -> None:
         )
     if (experts := sum(share.experts.counts)) % placement.ep_size:
         raise LoaderError(f"TensorRT-LLM needs equal shares; choose an EP size that divides the {experts} experts")
-    for weight in share.selected:
-        if any(tensor.dtype.name not in FLOATS for tensor in weight.parts.values()):
-            raise LoaderError(f"{weight} is quantized, and the trtllm layout is not; convert the unquantized model")
 
 
 class _Source(Supply):

@@ -69,9 +69,7 @@ class Weights:
         """This rank's equal share of one tensor along `axis`, or of the indices `start` to `stop` along it."""
         tensor = self.tensor(name)
         try:
-            if not -tensor.ndim <= axis < tensor.ndim:
-                raise LoaderError(f"shape {tensor.shape} has no axis {axis}")
-            tensor = tensor.narrow(axis, start, tensor.shape[axis] if stop is None else stop)
+            tensor = tensor.narrow(axis, start, stop)
             span = Span(tensor.shape[axis], noun=f"indices along axis {axis}")
             share = span.share(self.placement.tp_size, self.placement.tp_rank)
         except LoaderError as error:

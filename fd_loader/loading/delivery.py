@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import Any
 
-from fd_loader.checkpoint.order import in_order
+import numpy as np
+
+from fd_loader.checkpoint.order import Named, in_order
 from fd_loader.errors import LoaderError
-from fd_loader.host.memory import Array
 from fd_loader.host.progress import Progress, reporting
 from fd_loader.loading import paddle_side
 from fd_loader.loading.filling import fill
@@ -17,9 +18,6 @@ from fd_loader.pipeline.executor import Pipeline
 from fd_loader.pipeline.filler import Filler, Observer
 from fd_loader.pipeline.overflow import naming_overflows
 from fd_loader.tensor.block_types import as_bytes, block_type
-from fd_loader.tensor.lazy import LazyTensor
-
-Named = Sequence[tuple[str, LazyTensor]]
 
 
 def stream(
@@ -39,7 +37,7 @@ def stream(
     cache) or "buffered" (through it). The default is the variable FD_LOADER_IO, and then "auto".
     """
     named = deliverable(in_order(tensors), framework)
-    wrap = _wrapper(framework)
+    wrap = np.asarray if framework == "numpy" else paddle_side().from_numpy
     filler = Filler(observer, io=io)
     pipeline = Pipeline(named, filler, threads=threads, memory_limit=memory_limit)
 
@@ -127,16 +125,8 @@ def deliver(
     else:
         jobs = [(name, tensor, paddle_side().empty(name, tensor.shape, tensor.dtype, place)) for name, tensor in named]
     fill(jobs, filler, threads, progress, upload)
-    wrap = _wrapper(framework) if place is None else _same
-    return {name: wrap(out) for name, _, out in jobs}
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
-def _wrapper(framework: str) -> Callable[[Array], Any]:
-    return _same if framework == "numpy" else paddle_side().from_numpy
+    wraps = framework == "paddle" and place is None
+    return {name: paddle_side().from_numpy(out) if wraps else out for name, _, out in jobs}
 
 
 def place_of(framework: str, device: Any) -> Any:

@@ -29,25 +29,13 @@ except ModuleNotFoundError as error:
 
 Tensor = Any
 
-_NATIVE = (
-    "bool",
-    "uint8",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "float16",
-    "float32",
-    "float64",
-    "complex64",
-    "complex128",
-)
+_NATIVE = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 # Paddle takes these from NumPy only as the bits of another type. To it, every uint16 array is bfloat16.
 _CARRIERS = {"bfloat16": "u2", "float8_e4m3fn": "u1", "float8_e5m2": "u1", "uint32": "i4", "uint64": "i8"}
 
 _TO_PADDLE: dict[DType, tuple[DType, Any]] = {
     (dtype := np.dtype(getattr(ml_dtypes, name, name))): (np.dtype(_CARRIERS.get(name, dtype)), getattr(paddle, name))
-    for name in (*_NATIVE, *_CARRIERS)
+    for name in (*_NATIVE, "complex64", "complex128", *_CARRIERS)
     if hasattr(paddle, name)
 }
 _TO_NUMPY: dict[Any, DType] = {theirs: ours for ours, (_, theirs) in _TO_PADDLE.items()}

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from fd_loader.checkpoint.order import in_order
+from fd_loader.checkpoint.order import Named, in_order
 from fd_loader.checkpoint.rank_inputs import rank_inputs
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
 from fd_loader.errors import LoaderError
 from fd_loader.host.forks import after_fork
-from fd_loader.host.memory import Allocator
+from fd_loader.host.memory import Allocator, MiB
 from fd_loader.layouts import checkpoint as checkpoint_layout
 from fd_loader.loading import paddle_side
-from fd_loader.loading.delivery import Named, deliver, deliverable, load, place_of
+from fd_loader.loading.delivery import deliver, deliverable, load, place_of
 from fd_loader.loading.filling import fill
 from fd_loader.loading.targets import match
 from fd_loader.offload.expert_cache import ExpertCache, ExpertStats, ExpertWeights
@@ -29,6 +29,8 @@ from fd_loader.placement import Placement
 from fd_loader.planning.by_expert import Key, by_expert
 from fd_loader.planning.share import share_of
 from fd_loader.storage.routes import Routes
+
+_IN_TRANSIT = 16 * MiB  # kept for reuse, besides the memory of two experts
 
 
 class ExpertStore:
@@ -217,5 +219,5 @@ class _Fetcher:
             raise LoaderError(f"expert {key[1]} of layer {key[0]}: {error}") from error
 
     def _open(self) -> None:
-        self.filler = Filler(io=self._io, allocator=Allocator(2 * self._largest))
+        self.filler = Filler(io=self._io, allocator=Allocator(2 * self._largest + _IN_TRANSIT))
         self.filler.expect(tensor for named in self._named.values() for _, tensor in named)

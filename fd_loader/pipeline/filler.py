@@ -10,12 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from fd_loader.host.memory import Allocator, Array, Buffers, MiB, raw
-from fd_loader.kernels.cast_checks import CastOverflowError
-from fd_loader.kernels.copying import copy
-from fd_loader.pipeline.footprint import spans, views_by_blob
-from fd_loader.pipeline.pieces import PIECE, Request, requests
-from fd_loader.pipeline.shared_reads import SharedReads
+from fd_loader.host.memory import Allocator, Array, MiB, raw
+from fd_loader.kernels.copying import CastOverflowError, copy
+from fd_loader.pipeline.pieces import Request, requests
+from fd_loader.pipeline.shared_reads import SharedReads, spans, views_by_blob
 from fd_loader.storage.blob import Blob, Reader
 from fd_loader.storage.routes import Routes
 from fd_loader.tensor.lazy import Computation, LazyTensor, Output, View
@@ -37,7 +35,6 @@ class Filler:
         self._readers: dict[type[Blob], Reader] = {}
         self._observer = observer
         self._shared = SharedReads((), self.allocator)
-        self._staging = Buffers(self.allocator, PIECE)
         self._lock = threading.Lock()
         self._running: dict[Computation, threading.Lock] = {}
         self._kept: dict[tuple[Computation, int], Array] = {}
@@ -51,7 +48,6 @@ class Filler:
 
     def close(self, succeeded: bool = False) -> None:
         self.allocator.close()
-        self._staging.clear()
         self._kept.clear()
         self.expect(())
         with ExitStack() as closing:
@@ -114,9 +110,8 @@ class Filler:
         if plain and len(outs) == 1:
             self._read(blob, start, raw(outs[0]))
         elif self._observer or not (plain and self._reader(blob).scatter(blob, start, stop, outs)):
-            with self._staging.lend(stop - start) as staging:
-                self._read(blob, start, staging)
-                _distribute(request, staging)
+            self._read(blob, start, staging := self.allocator.buffer(stop - start))
+            _distribute(request, staging)
 
     def _read(self, blob: Blob, offset: int, out: Array) -> None:
         self._reader(blob).read_into(blob, offset, out)

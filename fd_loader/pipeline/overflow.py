@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import chain
 
 from fd_loader.errors import LoaderError
-from fd_loader.kernels.cast_checks import CastOverflowError
+from fd_loader.kernels.copying import CastOverflowError
 from fd_loader.pipeline.pieces import storage_order
 from fd_loader.storage.files import File
 from fd_loader.tensor.lazy import LazyTensor, View

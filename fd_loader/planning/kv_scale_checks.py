@@ -7,8 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from fd_loader.checkpoint.kv_scale_file import FP8_MAX
-from fd_loader.checkpoint.kv_scale_names import FASTDEPLOY_SCALES, FILE_NAME, FP8_CACHE, fastdeploy_scale, sides_of
+from fd_loader.checkpoint.kv_scales import FASTDEPLOY_SCALES, FILE_NAME, FP8_CACHE, FP8_MAX, fastdeploy_scale, sides_of
 from fd_loader.checkpoint.rank_inputs import RankInputs
 from fd_loader.errors import LoaderError
 from fd_loader.host.memory import Array

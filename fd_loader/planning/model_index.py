@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from itertools import accumulate
 
 from fd_loader.checkpoint.config import MOST_COUNT, Config, MissingKeyError
-from fd_loader.checkpoint.kv_scale_names import FASTDEPLOY_MODULES
+from fd_loader.checkpoint.kv_scales import FASTDEPLOY_MODULES
 from fd_loader.errors import LoaderError
 from fd_loader.families import FAMILIES, STACKS, family_of, qkv_runs, with_class_defaults
 from fd_loader.families.blocks import Model, Modules

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fd_loader.checkpoint import kv_scale_names
+from fd_loader.checkpoint import kv_scales
 from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.quantization import group_settings
 from fd_loader.errors import LoaderError
@@ -110,7 +110,7 @@ class Packing:
             return (into, out) if input_first else (out, into)
 
         tensor = parts[part]
-        if module.kind is Kind.PER_HEAD or (part in kv_scale_names.PARTS and len(module.outputs) == 1):
+        if module.kind is Kind.PER_HEAD or (part in kv_scales.PARTS and len(module.outputs) == 1):
             head = Axis("out", module.outputs[0].unit, 1, "head")
             yield from [(head,), (OUT,), (head, FREE), (head, SINGLE, SINGLE), (SINGLE,), ()]
         elif block := block_type(tensor.dtype):

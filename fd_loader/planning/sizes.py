@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fd_loader.checkpoint.rank_inputs import RankInputs
-from fd_loader.pipeline.footprint import bytes_read
+from fd_loader.pipeline.shared_reads import bytes_read
 from fd_loader.placement import Placement
 from fd_loader.planning.model_index import LayerExperts
 from fd_loader.planning.share import Share, share_of

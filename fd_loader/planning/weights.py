@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fd_loader.checkpoint import kv_scale_names
+from fd_loader.checkpoint import kv_scales
 from fd_loader.errors import LoaderError, listing
 from fd_loader.families.modules import Module, Side
 from fd_loader.families.purposes import is_activation_scale, is_positional
@@ -63,9 +63,7 @@ class Weight(NamedTuple):
     @property
     def is_kv_scale(self) -> bool:
         """Whether it has nothing but the KV cache's scales and zero points."""
-        return self.key.startswith(kv_scale_names.FASTDEPLOY_MODULES) or all(
-            map(kv_scale_names.is_attention_part, self.named())
-        )
+        return self.key.startswith(kv_scales.FASTDEPLOY_MODULES) or all(map(kv_scales.is_attention_part, self.named()))
 
     def named(self) -> dict[str, LazyTensor]:
         return {self.tensor_name(part): tensor for part, tensor in self.parts.items()}
@@ -102,17 +100,17 @@ def fuse(weights: Sequence[Weight], describe: Callable[[Weight], Mapping[str, Ax
         return first
     modules = [weight.module for weight in weights if weight.module]
     axes = [describe(weight) for weight in weights]
-    parts = {part: weight.parts[part] for weight in weights for part in kv_scale_names.PARTS & weight.parts.keys()}
+    parts = {part: weight.parts[part] for weight in weights for part in kv_scales.PARTS & weight.parts.keys()}
 
     def refuse(reason: object) -> LoaderError:
         return LoaderError(f"{listing(weight.name for weight in weights)} cannot be fused: {reason}; load them apart")
 
     try:
-        if len({frozenset(weight.parts) - kv_scale_names.PARTS for weight in weights}) > 1:
+        if len({frozenset(weight.parts) - kv_scales.PARTS for weight in weights}) > 1:
             raise LoaderError(f"they have different tensors, {listing(sorted(weight.parts) for weight in weights)}")
         module = _fused_module(*modules)
         for part in first.parts:
-            if part not in kv_scale_names.PARTS:
+            if part not in kv_scales.PARTS:
                 tensors = [weight.parts[part] for weight in weights]
                 parts[part] = _fused(part, tensors, [each[part] for each in axes], modules, refuse)
     except LoaderError as error:

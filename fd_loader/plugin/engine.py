@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import sys
 from dataclasses import replace
@@ -11,11 +10,12 @@ import numpy as np
 import paddle
 
 from fd_loader.checkpoint.hashing import hash_bytes, hash_code, hash_json
+from fd_loader.errors import logger
 from fd_loader.host.memory import Array
 from fd_loader.plugin.settings import setting
 from fd_loader.quantize.recipe import Recipe
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 OUR_PACKING = {"wint8": "8b3d7a646590df6f5da0ee376afd0b71", "wint4": "569505d1dd5f6d1dea610d9c1eccd97b"}
 """A hash of the codes that our quantizers make of `probe`. Running them would cost every start an import of Numba."""

@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fd_loader.checkpoint.config import Config
+from fd_loader.errors import logger
 from fd_loader.families import family_of
 
 if TYPE_CHECKING:
     from fd_loader.plugin.rank_load import RankLoad
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _LOADERS = "fastdeploy.model_executor.model_loader"
 _LOAD_MODEL = ["self", "fd_config"]

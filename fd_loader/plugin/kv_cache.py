@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fd_loader.checkpoint.kv_scale_names import FASTDEPLOY_NAME
+from fd_loader.checkpoint.kv_scales import FASTDEPLOY_NAME
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError
 from fd_loader.families.modules import Span

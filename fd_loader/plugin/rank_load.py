@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -13,7 +12,7 @@ import paddle
 
 from fd_loader.cache.entry import DamagedError, Entry
 from fd_loader.checkpoint.reading import open_checkpoint
-from fd_loader.errors import LoaderError, listing
+from fd_loader.errors import LoaderError, listing, logger
 from fd_loader.host.progress import Advance, first_on_node
 from fd_loader.launch import Claim, agreed, claim
 from fd_loader.loading.delivery import stream
@@ -30,7 +29,7 @@ from fd_loader.plugin.settings import on_cuda, option, overriding, placement_of,
 from fd_loader.storage.routes import reading
 from fd_loader.tensor.lazy import LazyTensor
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _T = TypeVar("_T")
 

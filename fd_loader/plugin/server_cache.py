@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -14,13 +13,13 @@ from fd_loader.cache.entry import Entry
 from fd_loader.cache.identity import SourceRecorder
 from fd_loader.cache.rank_cache import RankCache
 from fd_loader.checkpoint.reading import Checkpoint
-from fd_loader.errors import LoaderError
+from fd_loader.errors import LoaderError, logger
 from fd_loader.placement import Placement
 from fd_loader.plugin.engine import as_packed_here, engine_name
 from fd_loader.plugin.live_parameters import MLA_DERIVED, snapshot
 from fd_loader.plugin.settings import cache_wanted, option, overriding, recipe_of
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 _UNQUANTIZED = "not saved (the weights are not quantized)"
 _OUTCOMES = {

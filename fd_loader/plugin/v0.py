@@ -16,6 +16,7 @@ from fd_loader.checkpoint.order import in_order
 from fd_loader.checkpoint.rank_inputs import rank_inputs
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError
+from fd_loader.families import family_of
 from fd_loader.host.memory import MiB
 from fd_loader.host.progress import Advance
 from fd_loader.layouts import checkpoint as layout
@@ -30,7 +31,7 @@ from fd_loader.plugin.audit import LAYER_ERRORS
 from fd_loader.plugin.feed import can_cut
 from fd_loader.plugin.kv_cache import own_heads_first, with_live_kv_cache
 from fd_loader.plugin.mappings import Action
-from fd_loader.plugin.settings import setting
+from fd_loader.plugin.settings import placement_of, setting
 from fd_loader.tensor.lazy import LazyTensor
 
 Planned = tuple[dict[str, LazyTensor], dict[str, Action]]
@@ -51,6 +52,27 @@ def planned(checkpoint: Checkpoint, placement: Placement, model_class: Callable[
         tensors, actions = layout.tensors(share), {}
     scales = own_heads_first(tensors, fd_config, placement)
     return tensors | scales, {name: action for name, action in actions.items() if name not in scales}
+
+
+def planned_by_class(checkpoint: Checkpoint, model_class: Any, fd_config: Any) -> Planned:
+    """Cut by the class's mappings, as callers of `load_weight_utils` expect, or else by the family's rules.
+
+    Mappings cannot choose among stacked experts, or check rank folders against EP. And from Python 3.11 on,
+    FastDeploy's own match no layer's weights.
+    """
+    parallel, in_folders = fd_config.parallel_config, len(checkpoint.ranks) > 1
+    stored = checkpoint.rank(parallel.tensor_parallel_size, parallel.tensor_parallel_rank).tensors
+    tensors, actions = by_mappings(stored, model_class, fd_config, cut=not in_folders)
+
+    by_expert = setting(parallel, "expert_parallel_size", 1) > 1 and hasattr(parallel, "expert_parallel_rank")
+    cannot_choose = by_expert and (in_folders or any(tensor.ndim == 3 for tensor in stored.values()))
+    cut = any(name in actions or tensors[name] is not stored[name] for name in tensors if ".self_attn." in name)
+    failed_to_cut = not cut and parallel.tensor_parallel_size > len(checkpoint.ranks)
+    if not family_of(checkpoint.config) or not (cannot_choose or failed_to_cut):
+        return tensors, actions
+    share = share_of(rank_inputs(checkpoint, placement_of(fd_config)))
+    added_later = share.inputs.file_scales  # by `load_kv_cache_scale`
+    return {name: tensor for name, tensor in layout.tensors(share).items() if name not in added_later}, {}
 
 
 def by_mappings(tensors: Mapping[str, LazyTensor], model_class: Any, fd_config: Any, *, cut: bool = True) -> Planned:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import subprocess
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -11,10 +10,10 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from fd_loader.checkpoint.config import Config
-from fd_loader.errors import LoaderError, listing
+from fd_loader.errors import LoaderError, listing, logger
 from fd_loader.tensor.dtypes import float_dtype
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 INTEGER_METHODS = ("wint8", "wint4")
 METHODS = (*INTEGER_METHODS, "block_wise_fp8", "wfp8afp8")

@@ -13,7 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cached_property
 from typing import Any
 
@@ -21,7 +21,7 @@ import numpy as np
 
 from fd_loader.errors import LoaderError, os_errors
 from fd_loader.host.libc import PAGE, reads_at_once
-from fd_loader.host.memory import Allocator, Array, Buffers, address, in_huge_pages, raw
+from fd_loader.host.memory import Allocator, Array, address, in_huge_pages, raw
 from fd_loader.storage.blob import Reader
 from fd_loader.storage.changes import ChangeGuard, Snapshot
 from fd_loader.storage.routes import Routes
@@ -42,22 +42,22 @@ def most_open(wanted: int) -> int:
 class _Handle:
     """A file's descriptors. They close with the last reference, so eviction never pulls one from under a read."""
 
-    def __init__(self, file: Snapshot, guard: ChangeGuard) -> None:
-        with ExitStack() as resources:
-            self.buffered = os.open(file.path, os.O_RDONLY)
-            resources.callback(os.close, self.buffered)
-            guard.check(file, os.fstat(self.buffered))
-            os.posix_fadvise(self.buffered, 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead into other ranks' bytes
-            self._size = file.size
-            self.direct: int | None
-            try:
-                self.direct = os.open(file.path, os.O_RDONLY | os.O_DIRECT)
-            except OSError:  # the file system has no direct I/O, or descriptors are short
-                self.direct = None
-            else:
-                resources.callback(os.close, self.direct)
-                guard.check(file, os.fstat(self.direct))
-            self.close = weakref.finalize(self, resources.pop_all().close)
+    def __init__(self, file: Snapshot) -> None:
+        self._file = file
+        self._descriptors: list[int] = []
+        self.close = weakref.finalize(self, _close_all, self._descriptors)
+
+    def open(self, guard: ChangeGuard) -> None:
+        self.buffered = self._open(os.O_RDONLY, guard)
+        os.posix_fadvise(self.buffered, 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead into other ranks' bytes
+        self.direct: int | None = None
+        with suppress(OSError):  # the file system has no direct I/O, or descriptors are short
+            self.direct = self._open(os.O_RDONLY | os.O_DIRECT, guard)
+
+    def _open(self, flags: int, guard: ChangeGuard) -> int:
+        self._descriptors += map(os.open, [self._file.path], [flags])  # one step, so that no Ctrl-C comes between
+        guard.check(self._file, os.fstat(self._descriptors[-1]))
+        return self._descriptors[-1]
 
     def is_cached(self, offset: int, size: int) -> bool:
         """Judged by one page in the middle half of the range. `mincore` would answer only the file's owner."""
@@ -69,10 +69,16 @@ class _Handle:
         """FUSE and NFS cannot say what is cached, so the time that a byte takes stands for the whole file."""
         for _ in range(3):  # a cached byte is slow too if another thread takes the GIL meanwhile
             began = time.perf_counter()
-            os.pread(self.buffered, 1, _any_below(self._size))
+            os.pread(self.buffered, 1, _any_below(self._file.size))
             if time.perf_counter() - began < _CACHED_READ:
                 return True
         return False
+
+
+def _close_all(descriptors: list[int]) -> None:
+    with ExitStack() as closing:
+        for descriptor in descriptors:
+            closing.callback(os.close, descriptor)
 
 
 def _any_below(limit: int) -> int:
@@ -90,32 +96,28 @@ class FileReader(Reader):
         self._alive: weakref.WeakSet[_Handle] = weakref.WeakSet()
         self._most_open = most_open(64)
         self._storage = Speedometer()
-        self._bounce = Buffers(allocator, _BOUNCE)
+        self._allocator = allocator
 
     def read_into(self, file: Snapshot, offset: int, out: Array) -> None:
         size, done = len(out), 0
-        try:
+        with _reading(file, offset):
             handle = self._recent.get(file) or self._open(file)
             if not self._may_bypass(handle, offset, size):
                 _read_buffered(handle.buffered, file, offset, out)
             elif (done := self._read_while_direct(handle, offset, out)) < size:
                 with self._storage.timing(size - done):
                     _read_buffered(handle.buffered, file, offset + done, out[done:])
-        except OSError as error:
-            raise _unreadable(file, offset, error) from error
         _notice_zeros(file, offset, out)
         self._routes.taken["direct"] += done
         self._routes.taken["buffered"] += size - done
 
     def scatter(self, file: Snapshot, start: int, stop: int, outs: Sequence[Any]) -> bool:
-        try:
+        with _reading(file, start):
             handle = self._recent.get(file) or self._open(file)
             if len(outs) > _MOST_BUFFERS or self._may_bypass(handle, start, stop - start):
                 return False
             if os.preadv(handle.buffered, outs, start) != stop - start:
                 return False
-        except OSError as error:
-            raise _unreadable(file, start, error) from error
         self._routes.taken["buffered"] += stop - start
         for out in outs:
             _notice_zeros(file, start, out)
@@ -132,11 +134,12 @@ class FileReader(Reader):
             self._guard.check(file, os.fstat(handle.buffered) if handle else None)
 
     def close(self, succeeded: bool) -> None:
+        handles = list(self._alive)  # otherwise they would close in finalizers, which swallow a Ctrl-C
+        self._recent.clear()
         with ExitStack() as closing:
-            for opened in (*self._alive, self._guard):  # otherwise they close in finalizers, which swallow a Ctrl-C
-                closing.callback(opened.close)
-            self._recent.clear()
-            self._bounce.clear()
+            closing.callback(self._guard.close)
+            for handle in handles:
+                closing.callback(handle.close)
             if succeeded:
                 self._guard.check_all()
 
@@ -145,8 +148,9 @@ class FileReader(Reader):
             if file not in self._recent:
                 if len(self._recent) >= self._most_open:
                     del self._recent[next(iter(self._recent))]
-                self._recent[file] = handle = _Handle(file, self._guard)
-                self._alive.add(handle)
+                self._alive.add(handle := _Handle(file))
+                handle.open(self._guard)
+                self._recent[file] = handle
             return self._recent[file]
 
     def _may_bypass(self, handle: _Handle, offset: int, size: int) -> bool:
@@ -175,8 +179,7 @@ class FileReader(Reader):
             with self._storage.timing(len(out)):
                 if in_place:
                     return _read_in_place(descriptor, offset, out)
-                with self._bounce.lend(_BOUNCE) as buffer:
-                    return _read_through(buffer, descriptor, offset, out)
+                return _read_through(self._allocator.buffer(_BOUNCE), descriptor, offset, out)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.EFAULT):  # blocks larger than a page; device-mapped memory
                 raise
@@ -186,17 +189,11 @@ class FileReader(Reader):
 
 def read_once(file: Snapshot, offset: int, out: Array) -> None:
     """A lone, short read, which would be over before a `FileReader` was set up."""
-    try:
-        descriptor = os.open(file.path, os.O_RDONLY)
-        try:
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-            (guard := ChangeGuard()).check(file, os.fstat(descriptor))
-            _read_buffered(descriptor, file, offset, out)
-            guard.check(file, os.fstat(descriptor))
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        raise _unreadable(file, offset, error) from error
+    with _reading(file, offset), open(file.path, "rb", buffering=0) as stream:
+        os.posix_fadvise(descriptor := stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        (guard := ChangeGuard()).check(file, os.fstat(descriptor))
+        _read_buffered(descriptor, file, offset, out)
+        guard.check(file, os.fstat(descriptor))
     _notice_zeros(file, offset, out)
 
 
@@ -209,8 +206,8 @@ def _notice_zeros(file: Snapshot, offset: int, out: Array) -> None:
                 file.check_zeros(offset + int(start))
 
 
-def _unreadable(file: Snapshot, offset: int, error: OSError) -> LoaderError:
-    return LoaderError(f"cannot read {file.path} at byte {offset}: {error.strerror or error}")
+def _reading(file: Snapshot, offset: int) -> AbstractContextManager[None]:
+    return os_errors("read", f"{file.path} at byte {offset}")
 
 
 def _read_in_place(descriptor: int, offset: int, out: Array) -> bool:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import enum
 import errno
 import fcntl
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-log = logging.getLogger(__name__)
+from fd_loader.errors import logger
+
+log = logger(__name__)
 
 
 class Lock(enum.Enum):

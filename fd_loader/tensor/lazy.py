@@ -65,9 +65,10 @@ class LazyTensor(ABC):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def narrow(self, axis: int, start: int, stop: int) -> LazyTensor:
-        """The elements `start` to `stop` (exclusive) along `axis`."""
-        axis, start, stop = self._axis(axis), operator.index(start), operator.index(stop)
+    def narrow(self, axis: int, start: int, stop: int | None = None) -> LazyTensor:
+        """The elements from `start` to `stop` (exclusive) or to the end, along `axis`."""
+        axis, start = self._axis(axis), operator.index(start)
+        stop = self.shape[axis] if stop is None else operator.index(stop)
         if not 0 <= start <= stop <= self.shape[axis]:
             raise LoaderError(f"cannot take {start}:{stop} along axis {axis} of shape {self.shape}")
         return self if stop - start == self.shape[axis] else self._narrow(axis, start, stop)

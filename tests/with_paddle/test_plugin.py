@@ -424,3 +424,8 @@ def test_a_discarded_model_gives_its_memory_back(host, tmp_path):
     path.write_bytes(path.read_bytes()[:-4] + b"oops")
     host.load(model_class=Kept, quantization="wint8")
     assert [any(parameter._is_initialized() for parameter in model.parameters()) for model in built] == [False, True]
+
+
+def test_the_io_option_decides_the_route_that_the_log_line_reports(host, caplog):
+    host.load(extra={"io": "buffered"})
+    assert "; io: buffered 100%;" in caplog.messages[-1]

@@ -5,7 +5,7 @@ The order of steps decides the bytes: cut for the rank, orient, fuse, quantize.
 
 from __future__ import annotations
 
-from fd_loader.checkpoint.kv_scale_names import FP8_CACHE
+from fd_loader.checkpoint.kv_scales import FP8_CACHE
 from fd_loader.checkpoint.rank_inputs import rank_inputs
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError, listing

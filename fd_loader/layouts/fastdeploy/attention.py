@@ -6,8 +6,7 @@ import math
 
 import numpy as np
 
-from fd_loader.checkpoint.kv_scale_file import FP8_MAX
-from fd_loader.checkpoint.kv_scale_names import FP8_CACHE, fastdeploy_module
+from fd_loader.checkpoint.kv_scales import FP8_CACHE, FP8_MAX, fastdeploy_module
 from fd_loader.errors import LoaderError
 from fd_loader.host.memory import Array
 from fd_loader.layouts.fastdeploy.parameters import Parameters

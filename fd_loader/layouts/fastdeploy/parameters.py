@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fd_loader.checkpoint.kv_scale_names import FP8_CACHE
+from fd_loader.checkpoint.kv_scales import FP8_CACHE
 from fd_loader.host.memory import Array
 from fd_loader.layouts.fastdeploy.quirks import Quirks
 from fd_loader.layouts.supply import Supply

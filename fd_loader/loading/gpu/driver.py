@@ -1,10 +1,10 @@
-"""The little of CUDA that an upload needs, and its implementation over NVIDIA's `cuda-bindings`."""
+"""The little of CUDA that an upload needs, over NVIDIA's `cuda-bindings`. Addresses and streams are plain numbers."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, Protocol
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from fd_loader.errors import LoaderError
 from fd_loader.host.forks import postponing_forks
@@ -16,31 +16,8 @@ class CudaError(LoaderError):
     """A driver call that failed. For asynchronous work, that may be a later call than the one at fault."""
 
 
-class Driver(Protocol):
-    """One device, used from one thread. Addresses and streams are plain numbers."""
-
-    def current(self) -> AbstractContextManager[None]:
-        """Select the device for the other calls, and afterwards put back what the thread had."""
-
-    def pinned(self, address: int, size: int) -> AbstractContextManager[None]:
-        """Keep host memory page-locked, so that the device can read it by itself."""
-
-    def copy(self, destination: int, source: int, size: int, stream: int) -> None:
-        """Queue a copy to the device. It may read `source` at any time until it is waited for."""
-
-    def event(self) -> AbstractContextManager[Event]: ...
-
-    def record(self, event: Event, stream: int) -> None:
-        """Make the event stand for all that is queued on the stream so far."""
-
-    def wait(self, event: Event) -> None: ...
-
-    def drain(self, stream: int) -> None:
-        """Wait for all that is queued on the stream."""
-
-
 class CudaDriver:
-    """Works in the device's primary context, which Paddle, torch and CuPy share."""
+    """One device, used from one thread, in its primary context, which Paddle, torch and CuPy share."""
 
     def __init__(self, device: int) -> None:
         try:
@@ -69,6 +46,7 @@ class CudaDriver:
             yield
 
     def copy(self, destination: int, source: int, size: int, stream: int) -> None:
+        """Queue a copy to the device. It may read `source` at any time until it is waited for."""
         self._call("cuMemcpyHtoDAsync", destination, source, size, stream)
 
     @contextmanager

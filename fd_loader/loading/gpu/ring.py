@@ -18,7 +18,7 @@ import numpy as np
 from fd_loader.errors import LoaderError, listing, printable
 from fd_loader.host.memory import Array, MiB, address
 from fd_loader.host.progress import Advance
-from fd_loader.loading.gpu.driver import CudaError, Driver, Event
+from fd_loader.loading.gpu.driver import CudaDriver, CudaError, Event
 from fd_loader.pipeline.executor import Batch, Pipeline
 from fd_loader.pipeline.filler import Filler
 from fd_loader.pipeline.pieces import PIECE, located_slabs
@@ -38,7 +38,7 @@ _Target = tuple[str, int]
 
 def upload(
     transfers: Sequence[Transfer],
-    driver: Driver,
+    driver: CudaDriver,
     stream: int,
     filler: Filler,
     *,
@@ -87,7 +87,7 @@ class _Ring:
         self._next = 0
 
     @contextmanager
-    def pinned(self, driver: Driver) -> Iterator[None]:
+    def pinned(self, driver: CudaDriver) -> Iterator[None]:
         with ExitStack() as stack:
             try:
                 stack.enter_context(driver.pinned(address(self._memory), len(self._memory)))
@@ -117,7 +117,7 @@ class _Pending:
 class _Copies:
     """The batches that are queued on a stream, oldest first, each followed by an event."""
 
-    def __init__(self, driver: Driver, stream: int, advance: Advance) -> None:
+    def __init__(self, driver: CudaDriver, stream: int, advance: Advance) -> None:
         self._driver = driver
         self._stream = stream
         self._advance = advance

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from pathlib import Path
@@ -13,13 +12,13 @@ import paddle
 from fd_loader.cache.store import Store
 from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.reading import Checkpoint, Rank, open_checkpoint
-from fd_loader.errors import LoaderError, listing
+from fd_loader.errors import LoaderError, listing, logger
 from fd_loader.loading.paddle_tensors import materialize
 from fd_loader.plugin.live_parameters import MLA_DERIVED, mla_layers, restore
 from fd_loader.plugin.server_cache import ServerCache
 from fd_loader.plugin.settings import cache_wanted, placement_of
 
-log = logging.getLogger(__name__)
+log = logger(__name__)
 
 # By the id of the config, from `is_weight_cache_enabled` to `save_model`. The model is built for a hit or a miss in
 # between, so the answer must not change. Each value keeps its config alive, and so its id unique.
