@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 _NEXT_LINE = "\n  "
 
@@ -51,11 +50,16 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     return shown if len(words) <= most else f"{shown} and {len(words) - most} more"
 
 
-@contextmanager
-def os_errors(action: str, path: object) -> Iterator[None]:
+class os_errors:
     """Report a failed system call as a `LoaderError` that says what was being done, and to which file."""
-    try:
-        yield
-    except OSError as error:
-        kind = WriteError if action == "write" else LoaderError
-        raise kind(f"cannot {action} {path}: {error.strerror or error}") from error
+
+    def __init__(self, action: str, path: object, offset: int | None = None) -> None:
+        self._action, self._path, self._offset = action, path, offset
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError):
+            place = self._path if self._offset is None else f"{self._path} at byte {self._offset}"
+            fault = WriteError if self._action == "write" else LoaderError
+            raise fault(f"cannot {self._action} {place}: {error.strerror or error}") from error

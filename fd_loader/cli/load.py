@@ -76,7 +76,7 @@ def _measure(plan: _Plan, framework: str, threads: int | None) -> dict[str, Any]
     return {
         "tensors": loaded,
         "bytes": held,
-        "bytes_read": routes.taken.total(),
+        "bytes_read": sum(routes.taken.values()),
         "io": str(routes),
         "cache": ("hit" if tensors.hit else "miss") if isinstance(tensors, CachedTensors) else "off",
         "seconds": seconds,

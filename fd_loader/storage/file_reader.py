@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import errno
 import os
+import random
 import resource
 import threading
 import time
 import weakref
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +33,7 @@ _CACHED_READ = 30e-6  # seconds; no network is this quick
 _ZERO_STRIDE = 32 << 10
 _MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
 _BOUNCE = 1 << 20  # the most that FUSE takes as one request; sixteen in flight stay in the CPU's cache
+_random = random.Random()  # our own, so that the host's sequence is left alone
 
 
 def most_open(wanted: int) -> int:
@@ -83,7 +85,7 @@ def _close_all(descriptors: list[int]) -> None:
 
 def _any_below(limit: int) -> int:
     """Asking about a page caches it, so the next load must ask about another."""
-    return int.from_bytes(os.urandom(8), "little") % max(1, limit)
+    return _random.randrange(max(1, limit))
 
 
 class FileReader(Reader):
@@ -100,7 +102,7 @@ class FileReader(Reader):
 
     def read_into(self, file: Snapshot, offset: int, out: Array) -> None:
         size, done = len(out), 0
-        with _reading(file, offset):
+        with os_errors("read", file.path, offset):
             handle = self._recent.get(file) or self._open(file)
             if not self._may_bypass(handle, offset, size):
                 _read_buffered(handle.buffered, file, offset, out)
@@ -112,7 +114,7 @@ class FileReader(Reader):
         self._routes.taken["buffered"] += size - done
 
     def scatter(self, file: Snapshot, start: int, stop: int, outs: Sequence[Any]) -> bool:
-        with _reading(file, start):
+        with os_errors("read", file.path, start):
             handle = self._recent.get(file) or self._open(file)
             if len(outs) > _MOST_BUFFERS or self._may_bypass(handle, start, stop - start):
                 return False
@@ -189,7 +191,7 @@ class FileReader(Reader):
 
 def read_once(file: Snapshot, offset: int, out: Array) -> None:
     """A lone, short read, which would be over before a `FileReader` was set up."""
-    with _reading(file, offset), open(file.path, "rb", buffering=0) as stream:
+    with os_errors("read", file.path, offset), open(file.path, "rb", buffering=0) as stream:
         os.posix_fadvise(descriptor := stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         (guard := ChangeGuard()).check(file, os.fstat(descriptor))
         _read_buffered(descriptor, file, offset, out)
@@ -199,15 +201,11 @@ def read_once(file: Snapshot, offset: int, out: Array) -> None:
 
 def _notice_zeros(file: Snapshot, offset: int, out: Array) -> None:
     """Show the file's format where bytes that were read have a page of zeros. It may know them for a gap."""
-    if file.check_zeros and out.nbytes >= PAGE:
-        words = np.ndarray(((out.nbytes - PAGE) // _ZERO_STRIDE + 1,), np.uint64, data := raw(out), 0, (_ZERO_STRIDE,))
-        for start in () if words.all() else np.flatnonzero(words == 0) * _ZERO_STRIDE:
+    if file.check_zeros and (last := out.nbytes - PAGE) >= 0:
+        words = (data := raw(out)).data[: last - last % 8 + 8].cast("Q")[:: _ZERO_STRIDE // 8]
+        for start in range(0, last + 1, _ZERO_STRIDE) if 0 in words else ():
             if not data[start : start + PAGE].any():
-                file.check_zeros(offset + int(start))
-
-
-def _reading(file: Snapshot, offset: int) -> AbstractContextManager[None]:
-    return os_errors("read", f"{file.path} at byte {offset}")
+                file.check_zeros(offset + start)
 
 
 def _read_in_place(descriptor: int, offset: int, out: Array) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,14 +22,15 @@ class Routes:
         enclosing = _enclosing.get()
         default = enclosing.io if enclosing else os.environ.get(IO_VARIABLE) or "auto"
         self.io: str = default if io is None else io
-        self.taken: Counter[str] = enclosing.taken if enclosing else Counter(direct=0, buffered=0)
+        self.taken: dict[str, int] = enclosing.taken if enclosing else {"direct": 0, "buffered": 0}
         if self.io not in IO_CHOICES:
             name = IO_VARIABLE if io is None else "io"
             raise LoaderError(f'{name} must be "auto", "direct" or "buffered", not {self.io!r:.80}')
 
     def __str__(self) -> str:
         """Such as "direct 98%, buffered 2%"."""
-        shares = [f"{route} {count / self.taken.total():.0%}" for route, count in (+self.taken).most_common()]
+        total = sum(self.taken.values())
+        shares = [f"{route} {count / total:.0%}" for route, count in self.taken.items() if count]
         return ", ".join(shares) or "nothing read"
 
 
@@ -38,7 +38,7 @@ class Routes:
 def reading(io: str | None) -> Iterator[Routes]:
     """The setting for all loads that this thread begins within the block, and the count of their bytes."""
     routes = Routes(io)
-    routes.taken = Counter(direct=0, buffered=0)
+    routes.taken = dict.fromkeys(routes.taken, 0)
     token = _enclosing.set(routes)
     try:
         yield routes
