@@ -16,6 +16,7 @@ from checkpoints import (
     streamed,
     tp_share,
     values,
+    watch_reads,
     write,
 )
 from recorded_runs import RUNS, placement
@@ -182,3 +183,11 @@ def test_what_is_too_large_to_hold_is_read_again(monkeypatch):
         blob.requests.clear()
         assert_same(streamed({"a": stored, "b": stored.transpose()}, memory_limit=1)[0], {"a": data, "b": data.T})
         assert sum(stop - start for start, stop in blob.requests) == times * data.nbytes
+
+
+def test_cuts_that_are_saved_to_different_shards_share_their_reads(tmp_path, monkeypatch):
+    matrix = np.arange(1 << 18, dtype=np.float32).reshape(512, 512)
+    stored = fd.open_checkpoint(write(tmp_path / "source", {"w": matrix}))["w"]
+    reads = watch_reads(monkeypatch)
+    fd.save({"a": stored.narrow(1, 0, 256), "b": stored.narrow(1, 256)}, tmp_path / "cut", shard_size=1, progress=False)
+    assert sum(read.size for read in reads) == matrix.nbytes

@@ -1,4 +1,4 @@
-"""Writing tensors as ordinary sharded safetensors, a few megabytes at a time."""
+"""Writing tensors as ordinary sharded safetensors, and the config and tokenizer that go beside them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from fd_loader.host.progress import Advance, Progress, reporting
 from fd_loader.pipeline.executor import THREADS, Batch, Pipeline, positive
 from fd_loader.pipeline.filler import Filler
 from fd_loader.pipeline.overflow import naming_overflows
-from fd_loader.pipeline.pieces import located_slabs
+from fd_loader.pipeline.pieces import located_slabs, slabs
 from fd_loader.storage.routes import reading
 from fd_loader.storage.staging import clear_abandoned
 from fd_loader.storage.writer import check_space, creating, publishing
@@ -108,8 +108,7 @@ def write_shards(
     stamp: str | None = "np",
 ) -> None:
     shards = _shards(named, positive("shard_size", shard_size, SHARD_SIZE))
-    if len(shards) > 1:
-        filler.expect(tensor for _, tensor in named)  # so that later shards' sources are watched from the start
+    filler.expect(slab for _, tensor in named for slab in slabs(tensor))
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
@@ -130,7 +129,7 @@ def write_file(
     observer: SlabObserver | None = None,
     stamp: str | None = "np",
 ) -> None:
-    """One safetensors file. Each thread fills a buffer with a run of the file and writes it out."""
+    """One safetensors file, of tensors that the filler expects. Each thread fills a run of it and writes that."""
     # The format allows no padding. Tensors of odd sizes go last, widest type first, so that all stay aligned.
     named = sorted(named, key=lambda item: -item[1].dtype.itemsize if item[1].nbytes % 8 else -16)
     header = safetensors.header(named, {"format": stamp} if stamp else {})
@@ -154,7 +153,6 @@ def write_file(
 
     placed = zip(named, starts, strict=True)
     parts = [((name, at, start + at), slab) for (name, tensor), start in placed for at, slab in located_slabs(tensor)]
-    filler.expect(slab for _, slab in parts)
     with naming_overflows(named), creating(path, header, size, filler.allocator) as writer:
         Pipeline(parts, filler, allocate=allocate, finish=finish, threads=threads, memory_limit=_IN_FLIGHT).run()
 

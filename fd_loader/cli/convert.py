@@ -159,6 +159,7 @@ def _for_trtllm(checkpoint: Checkpoint, options: argparse.Namespace) -> _Outputs
             )
         write_json(stage / "config.json", config)
         for name, tensors in outputs.items():
+            filler.expect(tensors.values())
             write_file(in_order(tensors), stage / name, filler, advance)
     return outputs
 

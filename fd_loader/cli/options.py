@@ -30,7 +30,9 @@ def add_command(
     parser.add_argument("model", help="a folder, a file or a Hugging Face id")
     parser.add_argument("--revision", help="the hub branch, tag or commit")
     parser.add_argument("--json", action="store_true", help="report as JSON")
-    parser.add_argument("--io", choices=IO_CHOICES, help="past the page cache, or through it (default: auto)")
+    parser.add_argument(
+        "--io", choices=IO_CHOICES, help="past the page cache, or through it (default: $FD_LOADER_IO, or auto)"
+    )
     return parser
 
 

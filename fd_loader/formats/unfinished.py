@@ -1,7 +1,7 @@
-"""Telling a download that stopped in a preallocated file from tensors that are meant to be zero.
+"""What a failed download leaves: something else under the file's name, or zeros in a preallocated file.
 
-Both are zeros, and either may be stored as holes. But a model's zeros are whole tensors, rows or columns, and a
-download stops wherever it happens to be.
+A model may have zeros too, and either kind may be stored as holes. But a model's are whole tensors, rows or columns,
+and a download stops wherever it happens to be.
 """
 
 from __future__ import annotations
@@ -30,6 +30,19 @@ _TABLES = ("lm_head.weight", "embed_tokens.weight")
 _MLP = 3  # matrices; an expert that was pruned is zero as a whole
 _MOST_HOLES = 4096
 _MOST_RUNS = 64  # the longest are looked at
+
+
+def impostor(start: bytes) -> str | None:
+    """What is wrong with a file that did not parse, if its first bytes tell."""
+    if not start:
+        return "is empty; download it again"
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file itself; run `git lfs pull`"
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
+        return "is an HTML or XML page, probably a server's error message; download it again"
+    if not start.strip(b"\0"):
+        return "starts with zeros, as an unfinished download does; download it again"
+    return None
 
 
 @contextmanager
@@ -122,19 +135,6 @@ def _no_model_has(zero: Mapping[str, View], at_end: bool) -> bool:
     matrices = sum(ndim > 1 for ndim in weights.values())
     has_norm = any(ndim == 1 and "norm" in name for name, ndim in weights.items())
     return matrices > 0 if has_norm else at_end and matrices > _MLP
-
-
-def impostor(start: bytes) -> str | None:
-    """What is wrong with a file that did not parse, if its first bytes tell."""
-    if not start:
-        return "is empty; download it again"
-    if start.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not the file itself; run `git lfs pull`"
-    if start.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
-        return "is an HTML or XML page, probably a server's error message; download it again"
-    if not start.strip(b"\0"):
-        return "starts with zeros, as an unfinished download does; download it again"
-    return None
 
 
 class Zeros(NamedTuple):

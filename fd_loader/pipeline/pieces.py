@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from fd_loader.host.memory import Array, MiB, raw
-from fd_loader.storage.blob import Blob
-from fd_loader.storage.file_reader import even_step
+from fd_loader.storage.blob import Blob, even_step
 from fd_loader.tensor.dtypes import BYTE
 from fd_loader.tensor.lazy import Concat, LazyTensor, Output, Source, View
 

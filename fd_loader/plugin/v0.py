@@ -1,4 +1,4 @@
-"""The state dict from which FastDeploy's v0 layers pop their weights."""
+"""The state dict from which FastDeploy's v0 layers pop their weights: what it holds, and reading it on demand."""
 
 from __future__ import annotations
 

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
 
+from fd_loader.host.libc import PAGE
 from fd_loader.host.memory import Allocator, Array
 from fd_loader.storage.routes import Routes
 
@@ -55,3 +56,9 @@ class Reader(ABC):
 
     def close(self, succeeded: bool) -> None:  # noqa: B027
         """Release what is held open. After a load that succeeded, this may still raise that a blob has changed."""
+
+
+def even_step(size: int, most: int) -> int:
+    """A whole number of pages, up to `most` bytes, that cuts `size` bytes into the fewest and most equal runs."""
+    step = -(-size // -(-size // most))
+    return min(most, step + -step % PAGE)

@@ -1,8 +1,8 @@
 """Making sure that all the bytes of one load come from the files whose headers were read.
 
 Any write moves a file's change time, which cannot be set back. But so do `chmod`, `chown` and a new hard link, and a
-writer may do one of those as well. So they are excused only when it is certain that no write went with them.
-That takes an inotify watch, and without one the load is refused.
+writer may do one of those as well. During a load they are excused only if an inotify watch saw no write.
+Before one, no bytes can have been mixed, so an equal size, modification time and end of the file are enough.
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ import numpy as np
 from fd_loader.errors import LoaderError, os_errors
 from fd_loader.host.libc import PAGE, reads_at_once
 from fd_loader.host.memory import Allocator, Array, address, in_huge_pages, raw
-from fd_loader.storage.blob import Reader
+from fd_loader.storage.blob import Reader, even_step
 from fd_loader.storage.changes import ChangeGuard, Snapshot
 from fd_loader.storage.routes import Routes
 from fd_loader.storage.speedometer import Speedometer
@@ -97,17 +97,17 @@ class FileReader(Reader):
         self._recent: dict[Snapshot, _Handle] = {}
         self._alive: weakref.WeakSet[_Handle] = weakref.WeakSet()
         self._most_open = most_open(64)
-        self._storage = Speedometer()
+        self._speedometer = Speedometer()
         self._allocator = allocator
 
     def read_into(self, file: Snapshot, offset: int, out: Array) -> None:
         size, done = len(out), 0
         with os_errors("read", file.path, offset):
             handle = self._recent.get(file) or self._open(file)
-            if not self._may_bypass(handle, offset, size):
+            if not self._wants_direct(handle, offset, size):
                 _read_buffered(handle.buffered, file, offset, out)
             elif (done := self._read_while_direct(handle, offset, out)) < size:
-                with self._storage.timing(size - done):
+                with self._speedometer.timing(size - done):
                     _read_buffered(handle.buffered, file, offset + done, out[done:])
         _notice_zeros(file, offset, out)
         self._routes.taken["direct"] += done
@@ -116,7 +116,7 @@ class FileReader(Reader):
     def scatter(self, file: Snapshot, start: int, stop: int, outs: Sequence[Any]) -> bool:
         with os_errors("read", file.path, start):
             handle = self._recent.get(file) or self._open(file)
-            if len(outs) > _MOST_BUFFERS or self._may_bypass(handle, start, stop - start):
+            if len(outs) > _MOST_BUFFERS or self._wants_direct(handle, start, stop - start):
                 return False
             if os.preadv(handle.buffered, outs, start) != stop - start:
                 return False
@@ -155,7 +155,7 @@ class FileReader(Reader):
                 self._recent[file] = handle
             return self._recent[file]
 
-    def _may_bypass(self, handle: _Handle, offset: int, size: int) -> bool:
+    def _wants_direct(self, handle: _Handle, offset: int, size: int) -> bool:
         """Whether a range is a candidate for direct reads. This also notes whether it has to be waited for."""
         cached = self._routes.io != "direct" and handle.is_cached(offset, size)
         self.waits = not cached
@@ -168,7 +168,7 @@ class FileReader(Reader):
         in_place = size >= _DIRECT_FROM and in_huge_pages(out)
         step = lead + size if in_place else even_step(lead + size, _BOUNCE)
         for start in range(-lead, size, step):
-            done, wanted = max(start, 0), self._storage.fast or self._routes.io == "direct"
+            done, wanted = max(start, 0), self._speedometer.fast or self._routes.io == "direct"
             if not (wanted and self._read_direct(handle, offset + done, out[done : start + step], in_place)):
                 return done
         return size
@@ -178,7 +178,7 @@ class FileReader(Reader):
         if (descriptor := handle.direct) is None:
             return False
         try:
-            with self._storage.timing(len(out)):
+            with self._speedometer.timing(len(out)):
                 if in_place:
                     return _read_in_place(descriptor, offset, out)
                 return _read_through(self._allocator.buffer(_BOUNCE), descriptor, offset, out)
@@ -243,12 +243,6 @@ def _read_through(buffer: Array, descriptor: int, offset: int, out: Array) -> bo
         return False
     out[:] = buffer[lead:end]
     return True
-
-
-def even_step(size: int, most: int) -> int:
-    """A whole number of pages, up to `most` bytes, that cuts `size` bytes into the fewest and most equal runs."""
-    step = -(-size // -(-size // most))
-    return min(most, step + -step % PAGE)
 
 
 def _read_buffered(descriptor: int, file: Snapshot, offset: int, out: Array) -> None:

@@ -16,7 +16,7 @@ _enclosing: ContextVar[Routes | None] = ContextVar("routes", default=None)
 
 
 class Routes:
-    """A checked setting, and a count of the bytes read under it. None is that of `reading`, or else the variable."""
+    """A setting, and the bytes read under it. The default is an enclosing `reading` block's, then FD_LOADER_IO."""
 
     def __init__(self, io: str | None = None) -> None:
         enclosing = _enclosing.get()
