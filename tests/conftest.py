@@ -15,7 +15,7 @@ import fd_loader as fd
 def outside_a_server(monkeypatch):
     for name in ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"):
         monkeypatch.delenv(name, raising=False)
-    for name in ("FD_LOADER_CACHE_DIR", "FD_LOADER_IO", "FD_ENABLE_MODEL_LOAD_CACHE"):
+    for name in ("FD_LOADER_CACHE_DIR", "FD_LOADER_IO", "FD_LOADER_ROUTE", "FD_ENABLE_MODEL_LOAD_CACHE"):
         monkeypatch.delenv(name, raising=False)
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import pairwise
 
 from fd_loader.checkpoint.hashing import hash_bytes
+from fd_loader.checkpoint.writing import SlabObserver
 from fd_loader.host.memory import Array, raw
 from fd_loader.pipeline.filler import Filler
 from fd_loader.pipeline.pieces import located_slabs
@@ -27,12 +28,15 @@ Read = Callable[[LazyTensor, str, Cuts, Filler, Array], None]
 class Checksums:
     """Hashes each slab as it is written. Slabs may come in any order and from any thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, then: SlabObserver | None = None) -> None:
+        self._then = then
         self._found: defaultdict[str, dict[int, Block]] = defaultdict(dict)
 
     def __call__(self, name: str, offset: int, slab: Array) -> None:
         for start, block in located_slabs(from_array(slab)):
             self._found[name][offset + start] = block.nbytes, hash_bytes(raw(slab)[start : start + block.nbytes])
+        if self._then:
+            self._then(name, offset, slab)
 
     def of(self, name: str) -> list[Block]:
         return [block for _, block in sorted(self._found[name].items())]

@@ -20,7 +20,7 @@ from fd_loader.cache.stamps import add_stamps
 from fd_loader.cache.store import Store, remove
 from fd_loader.checkpoint.order import in_order
 from fd_loader.checkpoint.reading import Checkpoint, PathLike
-from fd_loader.checkpoint.writing import write_shards
+from fd_loader.checkpoint.writing import SlabObserver, write_shards
 from fd_loader.errors import LoaderError, WriteError, logger
 from fd_loader.host.forks import after_fork
 from fd_loader.host.progress import Progress, reporting
@@ -96,14 +96,20 @@ class RankCache:
             log.warning("%s", error)
 
     def write(
-        self, tensors: Tensors, loaded: SourceRecorder | None = None, *, threads: int | None, progress: Progress
+        self,
+        tensors: Tensors,
+        loaded: SourceRecorder | None = None,
+        *,
+        threads: int | None,
+        progress: Progress,
+        observer: SlabObserver | None = None,
     ) -> Outcome:
         """Publish an entry in place of this model's outdated ones.
 
-        A server's parameters come with `loaded`, the record of the reads that made them. A build waits for a process
-        that is writing the same entry, and a server, which has its weights already, does not.
+        A server's parameters come with `loaded`, the record of the reads that made them. A server that is filled
+        from this pass is its `observer`. A build waits for a process that is writing the same entry; no server does.
         """
-        with self.store.locked(self.identity.key, wait=not loaded) as held:
+        with self.store.locked(self.identity.key, wait=not (loaded or observer)) as held:
             if not held:
                 return "busy"
             if self.look_up():
@@ -111,7 +117,7 @@ class RankCache:
             size = sum(tensor.nbytes for tensor in tensors.values())
             self._remove_outdated()
             with self.store.publishing(self.identity, size) as (stage, path):
-                recorder, checksums = loaded or SourceRecorder(self.identity), Checksums()
+                recorder, checksums = loaded or SourceRecorder(self.identity), Checksums(observer)
                 with Filler(None if loaded else recorder) as filler, reporting(progress, BUILDING, size) as advance:
                     write_shards(in_order(tensors), stage, filler, advance, threads=threads, observer=checksums)
                 source, stamps = recorder.finish()

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import closing
-from typing import Any
+from contextvars import copy_context
+from queue import SimpleQueue
+from threading import Event
+from typing import Any, TypeVar
 
 import numpy as np
 
+from fd_loader.checkpoint.writing import SlabObserver
 from fd_loader.errors import LoaderError
 from fd_loader.host.memory import Array, MiB
 from fd_loader.host.progress import Advance, Progress, reporting
@@ -26,6 +31,7 @@ from fd_loader.tensor.lazy import LazyTensor
 
 UPLOAD_VARIABLE = "FD_LOADER_UPLOAD"
 _SLAB = 32 * MiB
+_T = TypeVar("_T")
 
 
 def fill(
@@ -69,6 +75,37 @@ def fill(
             upload_through_ring(transfers, drivers[device], stream, filler, threads=threads, advance=advance)
         if elsewhere:
             _copy_with_paddle(elsewhere, filler, threads, advance)
+
+
+def fill_from_writer(jobs: Sequence[Job], write: Callable[[SlabObserver], _T], advance: Advance) -> _T:
+    """Fill Paddle tensors with the slabs that `write` shows to its observer, and give its result.
+
+    It runs on another thread, since only this one has the caller's device and stream.
+    """
+    targets = {name: out for name, _, out in jobs}
+    for name, out in targets.items():
+        paddle_side().materialize(name, out)
+    copies: SimpleQueue[tuple[str, int, Array, Event] | None] = SimpleQueue()
+    stopped = Event()
+
+    def hand_over(name: str, offset: int, slab: Array) -> None:
+        copies.put((name, offset, slab, copied := Event()))
+        while not copied.wait(0.1):  # the slab counts against the writer's budget until it is copied
+            if stopped.is_set():
+                raise CancelledError
+
+    with ThreadPoolExecutor(1, "fd_loader") as pool:
+        try:
+            writing = pool.submit(copy_context().run, write, hand_over)
+            writing.add_done_callback(lambda _: copies.put(None))
+            for name, offset, slab, copied in iter(copies.get, None):
+                if name in targets and slab.size:  # a tied parameter has one job for its two names
+                    paddle_side().copy_in(targets[name], offset // slab.itemsize, slab)
+                    advance(slab.nbytes)
+                copied.set()
+        finally:
+            stopped.set()
+    return writing.result()
 
 
 def wants_ring(upload: str | None) -> bool:

@@ -70,32 +70,43 @@ def _replace_v1(module: Any) -> None:
 
         if fd_config.load_config.dynamic_load_weight:  # a trainer will send the weights
             return stock(self, fd_config)
-        token = _current.set(RankLoad(fd_config, cacheable=True))
+        token = _current.set(load := RankLoad(fd_config, builds=True))
         try:
             while True:
                 with contextlib.suppress(RebuildModel):
                     return stock(self, fd_config)
                 gc.collect()  # the discarded model holds device memory, and is full of cycles
                 self.clean_memory_fragments()
+        except Exception as error:
+            if load.building:
+                load.failed_to_build(error)
+            raise
         finally:
             _current.reset(token)
 
     def is_weight_cache_enabled(fd_config: Any) -> tuple[bool, None, contextlib.AbstractContextManager[None]]:
-        load = _current.get()
-        if load and load.is_hit:
-            return True, None, load.cache.building()
-        return False, None, contextlib.nullcontext()
+        from fd_loader.plugin.settings import with_final_shapes
+
+        return (True, None, with_final_shapes(fd_config)) if _is_direct() else (False, None, contextlib.nullcontext())
 
     def load_weights(self: Any, model: Any, fd_config: Any, enable_cache: bool = False) -> None:
         from fd_loader.plugin.rank_load import RankLoad
 
-        load = _current.get() or RankLoad(fd_config, cacheable=False)
+        load = _current.get() or RankLoad(fd_config, builds=False)
         load.load_v1(model, module.process_final_after_loading)
         self.clean_memory_fragments()
 
     load_model.stock = stock  # type: ignore[attr-defined]
     loader.load_model, loader.load_weights = load_model, load_weights
     module.is_weight_cache_enabled = is_weight_cache_enabled
+    # FastDeploy moves DeepSeek to the host and back, to close gaps in GPU memory that only its own loading leaves.
+    if fragmented := getattr(module, "need_memory_reconstruction", None):
+        module.need_memory_reconstruction = lambda fd_config: not _is_direct() and fragmented(fd_config)
+
+
+def _is_direct() -> bool:
+    load = _current.get()
+    return bool(load and load.is_direct)
 
 
 def _replace_v0(module: Any, v1: Any, loader: Any) -> None:
@@ -116,9 +127,7 @@ def _replace_v0(module: Any, v1: Any, loader: Any) -> None:
     def load_weights(self: Any, model: Any, fd_config: Any, architectures: str) -> None:
         from fd_loader.plugin.rank_load import RankLoad
 
-        RankLoad(fd_config, cacheable=False).load_v0(
-            model, lambda: module.ModelRegistry.get_pretrain_cls(architectures)
-        )
+        RankLoad(fd_config, builds=False).load_v0(model, lambda: module.ModelRegistry.get_pretrain_cls(architectures))
         self.clean_memory_fragments({})
 
     loader.load_model, loader.load_weights = load_model, load_weights

@@ -1,22 +1,28 @@
-"""A live model's parameters, to and from the cache."""
+"""A live model's parameters, to the cache, and from it or the layout."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
+from itertools import product
 from typing import Any
 
 import paddle
 
 from fd_loader.cache.entry import Entry
-from fd_loader.errors import LoaderError, listing
+from fd_loader.cache.manifest import built_for
+from fd_loader.checkpoint.order import in_order
+from fd_loader.errors import LoaderError
 from fd_loader.host.memory import Array, MiB
 from fd_loader.loading import paddle_tensors
-from fd_loader.loading.delivery import load_into
+from fd_loader.loading.targets import Job, match
 from fd_loader.pipeline.filler import Filler
+from fd_loader.plugin import machete
+from fd_loader.plugin.probe import check_quantizers
 from fd_loader.plugin.settings import setting
+from fd_loader.quantize.recipe import Recipe
 from fd_loader.tensor.lazy import LazyTensor, compute, concat, from_array
 
 MLA_DERIVED = ("k_b_proj_weight", "v_b_proj_weight")
@@ -51,59 +57,49 @@ def snapshot(model: Any, fd_config: Any) -> dict[str, LazyTensor]:
     return {name: _lazy(tensor.detach()) for name, tensor in tensors.items()}
 
 
-def restore(model: Any, fd_config: Any, entry: Entry, tensors: Mapping[str, LazyTensor], **options: Any) -> None:
-    """Fill a model that was built for a hit. Names, shapes and types are checked before any byte moves."""
-    machete = _machete_layers(model, entry)
-    mla = mla_layers(model)
-    for layer in mla.values():
-        layer.kv_b_proj = None  # otherwise its hook would derive MLA's tensors again, from quantized codes
-    targets = own_parameters(model, fd_config)
-    for prefix, layer in mla.items():
-        for attribute in MLA_DERIVED:
+class MisfitError(LoaderError):
+    """Tensors that the live model would not have made. None of them has been loaded."""
+
+
+@contextmanager
+def restoring(
+    model: Any, fd_config: Any, tensors: Mapping[str, LazyTensor], recipe: Recipe | None
+) -> Iterator[list[Job]]:
+    """What to fill in a model that was built with its final shapes. A `recipe` says that we made the bytes, not it."""
+    try:
+        packed_layers, mla = machete.layers(model, tensors), mla_layers(model)
+        plain = packed_layers if recipe else {}
+        for layer in mla.values():
+            layer.kv_b_proj = None  # otherwise its hook would derive MLA's tensors again, from quantized codes
+        targets = own_parameters(model, fd_config)
+        for (prefix, layer), attribute in product(mla.items(), MLA_DERIVED):
             name = f"{prefix}.{attribute}"
             targets[name] = _allocate(name, tensors)
             setattr(layer, attribute, targets[name])
-    plain = [name for name in machete if entry.manifest["machete"][name]["state"] == "plain"]
-    for name in plain:
-        if list(tensors[name].shape[::-1]) != list(targets[name].shape):
-            raise LoaderError(f"{name} has shape {list(targets[name].shape)}, which its cached codes do not fit")
-        targets[name] = _allocate(name, tensors)
-
-    load_into(targets, tensors, **options)
-
-    for name in plain:
-        layer, dtype = machete[name], tensors[f"{name}_scale"].dtype.name
-        prepack = import_module("fastdeploy.model_executor.ops.gpu").machete_prepack_B
-        packed = prepack(targets.pop(name), dtype, "uint4b8" if _is_wint4(layer) else "uint8b128", "")
+        for name in plain:
+            if list(tensors[name].shape[::-1]) != list(targets[name].shape):
+                raise LoaderError(f"{name} has shape {list(targets[name].shape)}, which its codes do not fit")
+            targets[name] = _allocate(name, tensors)
+        jobs = match(targets, in_order(tensors))
+        if recipe:
+            check_quantizers(model, recipe)
+    except LoaderError as error:
+        raise MisfitError(str(error)) from error
+    yield jobs
+    for name, layer in plain.items():
+        packed = machete.prepacked(targets[name], layer, tensors[f"{name}_scale"].dtype.name)
         paddle_tensors.lend(packed.reshape(layer.weight.shape).contiguous(), layer.weight)
+        paddle_tensors.vacate(targets[name])
 
 
-def _machete_layers(model: Any, entry: Entry) -> dict[str, Any]:
-    """The layers that Machete runs, by their weights' names. Raises unless the entry has the same ones and groups."""
-    layers = {
-        f"{name}.weight": layer
-        for name, layer in model.named_sublayers()
-        if type(getattr(layer, "quant_method", None)).__name__ == "MacheteWeightOnlyLinearMethod"
-    }
-    if odd := layers.keys() ^ entry.manifest["machete"].keys():
-        raise LoaderError(f"the model and the entry differ in whether Machete runs {listing(sorted(odd), 3)}")
-    for name, layer in layers.items():
-        groups, size = entry.manifest["machete"][name]["groups"], layer.quant_method.quant_config.group_size
-        inputs = layer.weight.shape[0] * (8 if _is_wint4(layer) else 4)
-        if groups * size != inputs:
-            raise LoaderError(f"{name} uses Machete groups of {size}, and the entry has groups of {inputs // groups}")
-        if (scale := layer.weight_scale).shape[0] != groups:  # declared before a later layer changed the shared size
-            layer.weight_scale = layer.create_parameter(shape=[groups, scale.shape[1]], dtype=scale.dtype)
-    return layers
-
-
-def _is_wint4(layer: Any) -> bool:
-    return bool(layer.quant_method.quant_config.name() == "wint4")
+def built_by(entry: Entry) -> Recipe | None:
+    """The recipe by which we made an entry, or None if a server saved it."""
+    return None if entry.saved_live else built_for(entry.manifest)[1]
 
 
 def _allocate(name: str, tensors: Mapping[str, LazyTensor]) -> Any:
     if name not in tensors:
-        raise LoaderError(f"the entry lacks {name}")
+        raise LoaderError(f"the tensors lack {name}")
     place = paddle.framework._current_expected_place()
     return paddle_tensors.empty(name, tensors[name].shape, tensors[name].dtype, place)
 

@@ -6,26 +6,28 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import paddle
 
-from fd_loader.cache.entry import DamagedError, Entry
+from fd_loader.cache.entry import DamagedError
 from fd_loader.checkpoint.reading import open_checkpoint
 from fd_loader.errors import LoaderError, listing, logger
 from fd_loader.host.progress import Advance, first_on_node
 from fd_loader.launch import Claim, agreed, claim
 from fd_loader.loading.delivery import stream
-from fd_loader.plugin import v0
+from fd_loader.loading.filling import fill
+from fd_loader.pipeline.filler import Filler
+from fd_loader.plugin import direct, v0
 from fd_loader.plugin.audit import Audit
 from fd_loader.plugin.feed import TESTED_CLASSES, Feed, feed
 from fd_loader.plugin.head import with_stored_head
 from fd_loader.plugin.kv_cache import declare_scales, scale_parameters
 from fd_loader.plugin.live_experts import absent_experts, live_placement
-from fd_loader.plugin.live_parameters import own_parameters, release, restore
+from fd_loader.plugin.live_parameters import MisfitError, built_by, own_parameters, release, restoring
 from fd_loader.plugin.mappings import Action
 from fd_loader.plugin.server_cache import ServerCache
-from fd_loader.plugin.settings import on_cuda, option, overriding, placement_of, reading_options
+from fd_loader.plugin.settings import on_cuda, option, overriding, placement_of, reading_options, route_wanted
 from fd_loader.storage.routes import reading
 from fd_loader.tensor.lazy import LazyTensor
 
@@ -35,18 +37,23 @@ _T = TypeVar("_T")
 
 
 class RebuildModel(BaseException):
-    """The model was built for a cache hit and is now a miss, or the reverse. Only this rank builds its model again."""
+    """The model has the shapes for one route and now takes the other. Only this rank builds it again."""
 
 
 class RankLoad:
     """Ranks synchronize after opening, after planning and after loading. If one has failed by then, all raise."""
 
-    def __init__(self, fd_config: Any, *, cacheable: bool) -> None:
+    def __init__(self, fd_config: Any, *, builds: bool) -> None:
+        """`builds` says that the model is yet to be built, so that the route is ours to choose."""
         self._began = time.perf_counter()
         self._fd_config = fd_config
-        self._cacheable = cacheable
+        self._builds = builds
         self._planned = False
         self._feed: Feed | None = None
+        self._direct: direct.Parameters | None = None
+        self._why_layers = "the model was built for them"
+        self.building = True
+        """Whether FastDeploy is building the model, and the other ranks have yet to hear how that went."""
         self._refusal: LoaderError | None = None
         try:
             _agreed(self._open)
@@ -54,22 +61,32 @@ class RankLoad:
             self._refusal = error
 
     @property
-    def is_hit(self) -> bool:
-        return not self._refusal and self.cache.entry is not None
+    def is_direct(self) -> bool:
+        """Whether we fill the parameters, from the cache or the layout, and FastDeploy's layers see no tensor."""
+        return not self._refusal and bool(self.cache.entry or self._direct)
 
     def load_v1(self, model: Any, final_pass: Callable[[Any, Any], None]) -> None:
+        self.building = False
         if _loads_itself(model, self._fd_config):
             self._leave_to_model(model, final_pass)
             return
         if self._refusal:
             raise self._refusal
         if not self._planned:
-            built_for_hit, self._planned = self.is_hit, True
+            was_direct, self._planned = self.is_direct, True
             _agreed(lambda: self._plan_v1(model))
-            if built_for_hit != self.is_hit:
-                raise RebuildModel
-        entry = self.cache.entry
-        self._finish(lambda: self._restore(model, entry) if entry else self._fill_v1(model, final_pass))
+            if was_direct != self.is_direct:
+                self._rebuild(model)
+        self._finish(lambda: self._fill_directly(model) if self.is_direct else self._fill_v1(model, final_pass))
+
+    def failed_to_build(self, error: Exception) -> None:
+        """Tell the other ranks, unless they may be waiting in the collectives that constructors run under EP."""
+
+        def step() -> NoReturn:
+            raise error
+
+        if not self._refusal and self._placement.ep_size == 1:
+            _agreed(step)
 
     def load_v0(self, model: Any, model_class: Callable[[], Any]) -> None:
         def plan() -> tuple[v0.Planned, Claim]:
@@ -84,10 +101,9 @@ class RankLoad:
         self._finish(lambda: self._fill_v0(model, tensors, actions))
 
     def _leave_to_model(self, model: Any, final_pass: Callable[[Any, Any], None]) -> None:
-        if self.is_hit:
-            self.cache.reject("the model loads itself")
-            release(model, self._fd_config)
-            raise RebuildModel
+        if self.is_direct:
+            self._take_layers("the model loads itself")
+            self._rebuild(model)
         log.info("%s loads its own weights, so the plugin and its cache stand aside", type(model).__name__)
         final_pass(model, self._fd_config)
 
@@ -96,18 +112,38 @@ class RankLoad:
         self._placement = placement_of(self._fd_config)
         self._checkpoint = open_checkpoint(self._fd_config.model_config.model)
         self._checkpoint.rank(self._placement.tp_size, self._placement.tp_rank)
-        self._look_up_cache()
+        route_wanted(self._fd_config)
+        self._choose_route()
         return None, claim(self._checkpoint, [])
 
-    def _look_up_cache(self) -> None:
+    def _choose_route(self) -> None:
         with reading(self._options["io"]):
-            self.cache = ServerCache(self._fd_config, self._checkpoint, self._placement, self._cacheable)
+            self.cache = ServerCache(self._fd_config, self._checkpoint, self._placement, self._builds)
+            self._plan_direct()
+
+    def _plan_direct(self) -> None:
+        self._direct = None
+        if self._builds and not self.cache.entry:
+            try:
+                self._direct = direct.plan(self._fd_config, self._checkpoint, self._placement, self.cache.rank)
+            except LoaderError as error:  # if the checkpoint is at fault, the other route says so too
+                self._why_layers = _one_line(error)
+
+    def _take_layers(self, reason: str) -> None:
+        if self.cache.entry:
+            self.cache.reject(reason)
+        self._direct, self._why_layers = None, reason
+
+    def _rebuild(self, model: Any) -> NoReturn:
+        release(model, self._fd_config)
+        self.building = True
+        raise RebuildModel
 
     def _plan_v1(self, model: Any) -> tuple[None, Claim]:
         if (placement := live_placement(model, self._placement)) != self._placement:
             self._placement = placement
-            self._look_up_cache()
-        if not self.cache.entry:
+            self._choose_route()
+        if not self.is_direct:
             self._feed = self._feed_for(model)
         return None, Claim({}, absent_experts(model))
 
@@ -142,28 +178,40 @@ class RankLoad:
         audit.finish()
         return tensors
 
-    def _restore(self, model: Any, entry: Entry) -> Mapping[str, LazyTensor]:
-        tensors = entry.tensors()
-        if scale_parameters(model):  # shaped after the source, so an entry with other scales is refused
-            declare_scales(model, self._feed_for(model).tensors)
-        options = {"threads": self._options["threads"], "upload": option(self._fd_config, "upload")}
+    def _fill_directly(self, model: Any) -> Mapping[str, LazyTensor]:
+        entry, threads = self.cache.entry, self._options["threads"]
+        recipe, tensors = self._direct or ((built_by(entry), entry.tensors()) if entry else (None, {}))
         try:
-            restore(model, self._fd_config, entry, tensors, progress=_engine_progress(tensors), **options)
+            if not entry:
+                direct.check_class(type(model).__name__)
+            if scale_parameters(model):  # shaped after the source, so that tensors with other scales do not fit
+                declare_scales(model, self._feed_for(model).tensors)
+            with_stored_head(self._checkpoint, model, self._fd_config)
+            with restoring(model, self._fd_config, tensors, recipe) as jobs, Filler() as filler:
+                if entry or not self.cache.save_while_filling(jobs, threads, _engine_progress(tensors)):
+                    fill(jobs, filler, threads, _engine_progress(tensors), option(self._fd_config, "upload"))
         except LoaderError as error:
-            log.warning("loading from the checkpoint instead of the cache: %s", error)
-            self.cache.reject(" ".join(str(error).split())[:400], delete=isinstance(error, DamagedError))
-            release(model, self._fd_config)
-            raise RebuildModel from None
+            if not entry and not isinstance(error, MisfitError):
+                raise
+            if isinstance(error, DamagedError):
+                self.cache.reject(_one_line(error), delete=True)
+                self._plan_direct()
+            else:
+                self._take_layers(_one_line(error))
+            log.warning("building the model again, to load it another way: %s", error)
+            self._rebuild(model)
+        self._fd_config.model_config.enable_cache = False  # while it is set, FastDeploy's transposes drop their values
         return tensors
 
-    def _finish(self, fill: Callable[[], Mapping[str, LazyTensor]]) -> None:
+    def _finish(self, load: Callable[[], Mapping[str, LazyTensor]]) -> None:
         def step() -> tuple[None, Claim]:
             with reading(self._options["io"]) as routes:
-                size = sum(tensor.nbytes for tensor in fill().values())
+                size = sum(tensor.nbytes for tensor in load().values())
             seconds = time.perf_counter() - self._began
             speed = size / seconds / 1e9
-            line = "loaded %d bytes in %.2f s (%.2f GB/s); io: %s; cache: %s"
-            log.info(line, size, seconds, speed, routes, self.cache.status)
+            route = "direct" if self.is_direct else f"layers ({self._why_layers})"
+            line = "loaded %d bytes in %.2f s (%.2f GB/s); route: %s; io: %s; cache: %s"
+            log.info(line, size, seconds, speed, route, routes, self.cache.status)
             return None, Claim({}, {})
 
         _agreed(step)
@@ -186,6 +234,10 @@ def _loads_itself(model: Any, fd_config: Any) -> bool:
     except _TensorRequested:
         return False
     return True
+
+
+def _one_line(error: LoaderError) -> str:
+    return " ".join(str(error).split())[:400]
 
 
 def _agreed(step: Callable[[], tuple[_T, Claim]]) -> _T:

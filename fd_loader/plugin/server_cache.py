@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import paddle
 
-from fd_loader.cache.entry import Entry
+from fd_loader.cache.entry import Entry, UnreadableError
 from fd_loader.cache.identity import SourceRecorder
-from fd_loader.cache.rank_cache import RankCache
+from fd_loader.cache.rank_cache import Outcome, RankCache
 from fd_loader.checkpoint.reading import Checkpoint
-from fd_loader.errors import LoaderError, logger
+from fd_loader.checkpoint.writing import SlabObserver
+from fd_loader.errors import LoaderError, WriteError, logger
+from fd_loader.host.progress import Advance
+from fd_loader.loading.filling import fill_from_writer
+from fd_loader.loading.targets import Job
 from fd_loader.placement import Placement
 from fd_loader.plugin.engine import as_packed_here, engine_name
 from fd_loader.plugin.live_parameters import MLA_DERIVED, snapshot
-from fd_loader.plugin.settings import cache_wanted, option, overriding, recipe_of
+from fd_loader.plugin.settings import cache_wanted, is_prequantized, option, recipe_of
 
 log = logger(__name__)
 
@@ -49,6 +53,8 @@ class ServerCache:
         if not (wanted and cache_wanted()):
             return
         try:
+            if is_prequantized(fd_config):
+                raise LoaderError("the checkpoint is quantized already")
             recipe = as_packed_here(recipe_of(fd_config, checkpoint.config))
             rank = RankCache(checkpoint, placement, recipe, self.directory, engine_name())
             self.rank, self.status = rank, "hit" if rank.look_up() else f"miss ({rank.miss_reason})"
@@ -65,9 +71,25 @@ class ServerCache:
         self.rank.reject(reason, delete=delete)
         self.status = f"miss ({reason})"
 
-    def building(self) -> AbstractContextManager[None]:
-        """While a model is built for a hit, its layers declare their quantized shapes."""
-        return overriding(self._fd_config.quant_config if self.entry else None, "is_checkpoint_bf16", False)
+    def save_while_filling(self, jobs: Sequence[Job], threads: int | None, advance: Advance) -> bool:
+        """After a miss, write the planned entry, and fill the parameters from the same slabs. False if they are not."""
+        rank, filled = self.rank, False
+        if not rank:
+            return False
+        if self._fd_config.quant_config is None:
+            self.status += f", {_UNQUANTIZED}"
+            return False
+
+        def write(observer: SlabObserver) -> Outcome:
+            return rank.write(rank.identity.planned, threads=threads, progress=False, observer=observer)
+
+        try:
+            outcome = fill_from_writer(jobs, write, advance)
+            filled, self.status = outcome == "built", f"{self.status}, {_OUTCOMES[outcome]}"
+        except (WriteError, UnreadableError) as error:
+            log.warning("the weights are not cached: %s", error)
+            self.status += f", not saved ({error})"
+        return filled
 
     @contextmanager
     def saving(self, model: Any) -> Iterator[SourceRecorder | None]:

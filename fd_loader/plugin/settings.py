@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,17 @@ from fd_loader.quantize.recipe import INTEGER_METHODS, Recipe
 from fd_loader.storage.routes import Routes
 
 # The first three are FastDeploy's own.
-_OPTIONS = ("enable_multithread_load", "num_threads", "disable_mmap", "memory_limit", "io", "cache_dir", "upload")
+_OPTIONS = (
+    "enable_multithread_load",
+    "num_threads",
+    "disable_mmap",
+    "memory_limit",
+    "io",
+    "cache_dir",
+    "upload",
+    "route",
+)
+_ROUTES = ("auto", "direct", "layers")
 
 
 def setting(config: Any, path: str, default: Any = None) -> Any:
@@ -41,6 +51,11 @@ def overriding(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+def with_final_shapes(fd_config: Any) -> AbstractContextManager[None]:
+    """Layers that are built within this declare the shapes that they have once quantized."""
+    return overriding(fd_config.quant_config, "is_checkpoint_bf16", False)
 
 
 def placement_of(fd_config: Any) -> Placement:
@@ -86,6 +101,13 @@ def _extra_config(load_config: Any) -> Mapping[str, Any]:
     return extra
 
 
+def route_wanted(fd_config: Any) -> str:
+    route = option(fd_config, "route") or os.environ.get("FD_LOADER_ROUTE") or "auto"
+    if route not in _ROUTES:
+        raise LoaderError(f"route (or FD_LOADER_ROUTE) must be one of {listing(_ROUTES)}, not {route!r:.80}")
+    return str(route)
+
+
 def cache_wanted() -> bool:
     return os.environ.get("FD_ENABLE_MODEL_LOAD_CACHE", "0").strip().lower() not in ("", "0", "false")
 
@@ -101,10 +123,8 @@ def on_cuda() -> bool:
 
 
 def recipe_of(fd_config: Any, config: Config) -> Recipe:
-    """The recipe that `fd-loader cache build` computes from the same flags. Raises for what is never cached."""
+    """The recipe that `fd-loader cache build` computes from the same flags. Raises for what we never fill."""
     model, quant = fd_config.model_config, fd_config.quant_config
-    if is_prequantized(fd_config):
-        raise LoaderError("the checkpoint is quantized already")
     chosen = {} if quant is None else {"quantization": quant.name()}
     for key in ("dense_quant_type", "moe_quant_type", "kv_cache_quant_type"):
         chosen |= {key: value} if (value := setting(quant, key)) else {}

@@ -5,6 +5,7 @@ import inspect
 import json
 import logging
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -70,6 +71,12 @@ def by_stock(folder, **options):
         return loaded(folder, **options)
 
 
+def by_stock_without_cache(folder, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("FD_ENABLE_MODEL_LOAD_CACHE")
+        return by_stock(folder, **options)
+
+
 def expected(folder, run):
     """Another version of FastDeploy has other parameters than those recorded, so there its own loader says."""
     if PRE_SHARDS:
@@ -104,6 +111,10 @@ def cache_status(caplog):
     return lambda: [message for message in caplog.messages if message.startswith("loaded ")][-1].partition("cache: ")[2]
 
 
+def route(caplog):
+    return re.findall("route: (.*); io: ", "\n".join(caplog.messages))[-1]
+
+
 @pytest.fixture
 def cache(monkeypatch, tmp_path):
     monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
@@ -112,10 +123,14 @@ def cache(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "run"), RUNS)
-def test_recorded_run(recorded, tmp_path, monkeypatch, cache_status, name, run):
+def test_recorded_run(recorded, tmp_path, monkeypatch, cache_status, caplog, name, run):
     folder = recorded(name)
     parameters = expected(folder, run)
+    monkeypatch.setenv("FD_LOADER_ROUTE", "layers")
+    assert loaded(folder, **options(run)) == parameters
+    monkeypatch.setenv("FD_LOADER_ROUTE", "direct")
     assert loaded(folder, **options(run)) == parameters and cache_status() == "off"
+    assert route(caplog) == "direct" or not PRE_SHARDS
     monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
     monkeypatch.setenv("FD_LOADER_CACHE_DIR", str(tmp_path / "live"))
     if run["quantization"]:
@@ -128,9 +143,58 @@ def test_recorded_run(recorded, tmp_path, monkeypatch, cache_status, name, run):
     shutil.rmtree(tmp_path)
 
 
+def state_of(value, path, found, seen):
+    """Every tensor and plain attribute that can be reached from a model, by its path."""
+    if isinstance(value, paddle.Tensor):
+        strides = value.strides if isinstance(value, paddle.base.framework.EagerParamBase) else None
+        found[path] = (value.shape, value.dtype, strides, hash(cpu_host.raw_bytes(value)))
+    elif isinstance(value, int | float | str | None):
+        found[path] = value
+    elif id(value) not in seen and (isinstance(value, paddle.nn.Layer) or not callable(value)):
+        seen.add(id(value))
+        members = dict(enumerate(value)) if isinstance(value, list | tuple) else getattr(value, "__dict__", {})
+        for key, member in (value if isinstance(value, dict) else members).items():
+            if key not in ("_full_name", "_helper"):  # Paddle numbers every layer that a process builds
+                state_of(member, f"{path}.{key}", found, seen)
+    return found
+
+
+@recent
+@pytest.mark.parametrize("quantization", [None, "wint4", "block_wise_fp8"])
+@pytest.mark.parametrize("name", CASES)
+def test_the_whole_model_is_the_same_by_the_direct_route(
+    recorded, monkeypatch, caplog, cache_status, name, quantization
+):
+    monkeypatch.setenv("FD_LOADER_ROUTE", "direct")
+    with stock():
+        theirs = state_of(cpu_host.load(recorded(name), quantization=quantization, tp=2, rank=1), "", {}, set())
+    ours = state_of(cpu_host.load(recorded(name), quantization=quantization, tp=2, rank=1), "", {}, set())
+    assert route(caplog) == "direct"
+    # These say how a layer's parameters were declared, which differs in the same way on a hit in FastDeploy's cache.
+    declared = re.compile(r"\.(weight_shape\.\d|weight_dtype|quant_method\.quant_config\.is_checkpoint_bf16)$")
+    differing = [path for path in theirs.keys() | ours.keys() if theirs.get(path) != ours.get(path)]
+    assert [path for path in differing if not (quantization and declared.search(path))] == []
+
+
+@pytest.mark.parametrize("quantization", ["wint8", "wint4"])
+def test_a_paddle_that_rounds_otherwise_gets_its_own_bytes(recorded, monkeypatch, caplog, cache_status, quantization):
+    from fastdeploy.model_executor.layers.moe import fused_moe_cutlass_backend as backend
+
+    def nudged(x, **settings):
+        return cpu_host.weight_quantize((x.cast("float32") + 2**-9).cast(x.dtype), **settings)
+
+    monkeypatch.setenv("FD_LOADER_ROUTE", "direct")
+    monkeypatch.setattr(backend, "weight_quantize", nudged)
+    folder = recorded("qwen3_moe")
+    assert loaded(folder, quantization=quantization) == by_stock(folder, quantization=quantization)
+    assert "CutlassWeightOnlyMoEMethod makes" in route(caplog) or not PRE_SHARDS
+
+
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("quantization", [None, "wint8"])
-def test_rank_folders(recorded, tmp_path, name, quantization):
+@pytest.mark.parametrize("asked", ["direct", "layers"])
+def test_rank_folders(recorded, tmp_path, monkeypatch, name, quantization, asked):
+    monkeypatch.setenv("FD_LOADER_ROUTE", asked)
     assert main(["shard", str(recorded(name)), str(tmp_path / "cut"), "-tp", "2"]) == 0
     run = {"tp": 2, "rank": 1, "quantization": quantization}
     assert loaded(tmp_path / "cut", **run) == by_stock(recorded(name), **run)
@@ -166,6 +230,7 @@ def test_a_rank_reads_only_its_own_bytes(recorded, monkeypatch):
 @pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "glm4_moe"])
 def test_sequence_parallel_quantized_torch_models_load_although_stock_cannot(recorded, tmp_path, monkeypatch, name):
     run = {"tp": 2, "dp": 1, "ep": True, "rank": 1, "sequence_parallel": True, "quantization": "wint8"}
+    monkeypatch.setenv("FD_LOADER_ROUTE", "layers")
     got = loaded(recorded(name), **run)
     monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
     monkeypatch.setenv("FD_LOADER_CACHE_DIR", str(tmp_path))
@@ -190,7 +255,9 @@ def in_block_fp8(recorded, folder, name):
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "ernie4_5_moe_paddle"])
 @pytest.mark.parametrize("run", [{"tp": 2, "rank": 1}, {"tp": 2, "dp": 2, "ep": True, "rank": 3}])
-def test_block_fp8_checkpoints(recorded, tmp_path, name, run):
+@pytest.mark.parametrize("asked", ["direct", "layers"])
+def test_block_fp8_checkpoints(recorded, tmp_path, monkeypatch, name, run, asked):
+    monkeypatch.setenv("FD_LOADER_ROUTE", asked)
     if not PRE_SHARDS and ("ep" in run or name == "deepseek_v3"):
         pytest.skip("this FastDeploy needs a GPU build's DeepEP for FP8 experts, and ignores modules_to_not_convert")
     folder = in_block_fp8(recorded, tmp_path, name)
@@ -401,17 +468,20 @@ def machete(monkeypatch):
     ("name", "quantization", "tp"),
     [("qwen3", "wint4", 1), ("ernie4_5_moe_paddle", "wint4", 2), ("deepseek_v3", "wint8", 8)],
 )
-def test_machete_codes_are_prepacked_once(recorded, tmp_path, cache, cache_status, machete, name, quantization, tp):
+def test_machete_codes_are_prepacked_once(
+    recorded, monkeypatch, caplog, cache, cache_status, machete, name, quantization, tp
+):
     folder, run = recorded(name), {"quantization": quantization, "tp": tp}
-    right = loaded(folder, **run)
-    on_miss = sorted(machete)
-    assert on_miss and loaded(folder, **run) == right and cache_status() == "hit" and sorted(machete) == on_miss
-
-    shutil.rmtree(cache)
-    machete.clear()
+    right = by_stock_without_cache(folder, **run)
+    for first_route in ("layers", "direct"):
+        monkeypatch.setenv("FD_LOADER_ROUTE", first_route)
+        assert loaded(folder, **run) == right and route(caplog).startswith(first_route)
+        assert loaded(folder, **run) == right and cache_status() == "hit"
+        shutil.rmtree(cache)
     words = ["--quantization", quantization, "--arch", "90", "-tp", str(tp), "--ranks", "0"]
     assert main(["cache", "build", str(folder), *words]) == 0
-    assert loaded(folder, **run) == right and cache_status() == "hit" and sorted(machete) == on_miss
+    assert loaded(folder, **run) == right and cache_status() == "hit"
+    assert set(machete) == {("bfloat16", "uint8b128" if name != "qwen3" else "uint4b8", "")}
 
 
 @contextlib.contextmanager

@@ -32,8 +32,41 @@ def prepack(codes, *names):
     return tensor(codes.numpy().T[::-1])
 
 
-class MacheteWeightOnlyLinearMethod:
+class WeightOnlyMethod:
+    """A layer's `quant_method`. Tests replace its steps, to make a server that rounds, packs or names otherwise."""
+
     quant_config = SimpleNamespace(group_size=128, name=lambda: "wint8")
+    scale_name = "weight_scale"
+
+    def quantize(self, matrix):
+        return reference.wint8(matrix)
+
+    def create_weights(self, layer, **attributes):
+        if not hasattr(layer, "num_local_experts"):
+            Holder.declare(layer, "weight", layer.weight_shape)
+            return
+        count, hidden, inner = layer.num_local_experts, layer.hidden_size, layer.moe_intermediate_size
+        Holder.declare(layer, "up_gate_proj_weight", [count, hidden, 2 * inner])
+        Holder.declare(layer, "down_proj_weight", [count, inner, hidden])
+
+    def process_weights_after_loading(self, layer):
+        name, loaded = next((name, p) for name, p in layer.named_parameters() if hasattr(p, "tensor_track"))
+        self.store(layer, name, array(loaded).swapaxes(-1, -2))
+
+    def store(self, layer, name, matrices):
+        """One `[out, in]` matrix, or a stack of them."""
+        if matrices.ndim == 2:
+            codes, scales = self.quantize(matrices)
+        else:
+            codes, scales = map(np.stack, zip(*map(self.quantize, matrices), strict=True))
+        Holder.assign(layer, name, codes)
+        Holder.assign(layer, name.replace("weight", self.scale_name), scales)
+
+
+class MacheteWeightOnlyLinearMethod(WeightOnlyMethod):
+    def quantize(self, matrix):
+        codes, scales = reference.machete(matrix, 8, 128)
+        return prepack(tensor(codes)).numpy(), scales.T
 
 
 class Holder(paddle.nn.Layer):
@@ -46,7 +79,7 @@ class Holder(paddle.nn.Layer):
         return self
 
     def assign(self, name, values):
-        self.declare(name, list(values.shape), tensor(values).dtype)
+        Holder.declare(self, name, list(values.shape), tensor(values).dtype)
         getattr(self, name).copy_(tensor(values), True)
 
 
@@ -71,13 +104,13 @@ class Linear(Matrices):
         size = config.parallel_config.tensor_parallel_size
         outputs, inputs = outputs // (size if cut == 0 else 1), inputs // (size if cut == 1 else 1)
         self.machete = self.quantized and config.machete and outputs % 128 == 0 and inputs % 128 == 0
-        self.quant_method = MacheteWeightOnlyLinearMethod() if self.machete else None
+        self.quant_method = MacheteWeightOnlyLinearMethod() if self.machete else WeightOnlyMethod()
         if not self.quantized or config.quant_config.is_checkpoint_bf16:
             self.declare("weight", [inputs, outputs], loader=self.load)
         elif self.machete:
             self.declare("weight", [inputs // 4, outputs], "int32").declare("weight_scale", [inputs // 128, outputs])
         else:
-            self.declare("weight", [outputs, inputs], "int8").declare("weight_scale", [outputs])
+            self.declare("weight", [outputs, inputs], "int8").declare(self.quant_method.scale_name, [outputs])
 
     def load(self, parameter, piece, shard_id=None):
         shares = self.config.model_config.num_key_value_heads if shard_id in ("k", "v") else 64
@@ -88,9 +121,7 @@ class Linear(Matrices):
         if not self.quantized:
             self.assign("weight", matrix.T)
             return
-        codes, scales = reference.machete(matrix, 8, 128) if self.machete else reference.wint8(matrix)
-        self.assign("weight", prepack(tensor(codes)).numpy() if self.machete else codes)
-        self.assign("weight_scale", scales.T)
+        self.quant_method.store(self, "weight", matrix)
 
 
 class FusedMoE(Matrices):
@@ -100,14 +131,15 @@ class FusedMoE(Matrices):
         self.layer_idx, self.num_experts, self.redundant_table_manger = layer, model.num_experts, config.balancer
         self.num_local_experts = (model.num_experts + config.spare_slots) // parallel.expert_parallel_size
         self.expert_id_offset = parallel.expert_parallel_rank * self.num_local_experts
-        self.whole = parallel.expert_parallel_size > 1
+        self.quant_method, self.whole = WeightOnlyMethod(), parallel.expert_parallel_size > 1
         inner = model.moe_intermediate_size // (1 if self.whole else parallel.tensor_parallel_size)
         count, hidden = self.num_local_experts, model.hidden_size
         for name, outputs, inputs in (("up_gate_proj_weight", 2 * inner, hidden), ("down_proj_weight", hidden, inner)):
             if config.quant_config is None or config.quant_config.is_checkpoint_bf16:
                 self.declare(name, [count, inputs, outputs], loader=self.load)
             else:
-                self.declare(name, [count, outputs, inputs], "int8").declare(f"{name}_scale", [count, outputs])
+                self.declare(name, [count, outputs, inputs], "int8")
+                self.declare(name.replace("weight", self.quant_method.scale_name), [count, outputs])
 
     def load(self, parameter, piece, expert_id, shard_id):
         values = array(piece) if self.whole else self.own(array(piece), int(shard_id == "down"), 64)
@@ -119,8 +151,7 @@ class FusedMoE(Matrices):
             if self.config.quant_config is None:
                 self.assign(name, np.stack(matrices).swapaxes(1, 2))
                 return
-            for suffix, parts in zip(("", "_scale"), zip(*map(reference.wint8, matrices), strict=True), strict=True):
-                self.assign(name + suffix, np.stack(parts))
+            self.quant_method.store(self, name, np.stack(matrices))
 
 
 class Attention(Holder):

@@ -18,11 +18,12 @@ from recorded_runs import CASES, flags
 
 import fd_loader as fd
 from fd_loader.cli import main
-from fd_loader.plugin import rank_load, register
+from fd_loader.plugin import direct, rank_load, register
 
 NAME = "qwen3_moe"
 RUNS = [r for r in CASES[NAME]["runs"] if r["quantization"] in (None, "wint8") and not r["sequence_parallel"]]
 EXPERTS = "model.layers.1.mlp.experts.down_proj_weight"
+LAYERS = {"route": "layers"}
 
 
 @pytest.fixture
@@ -30,6 +31,7 @@ def host(monkeypatch, caplog, tmp_path, recorded):
     logger = logging.getLogger("fd_loader")
     monkeypatch.setattr(logger, "handlers", [logging.NullHandler()])
     monkeypatch.setenv("FD_LOADER_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(direct, "usable_cores", lambda: 8)
     caplog.set_level(logging.INFO, "fd_loader")
 
     def load(folder=None, arch=80, v0=False, without=None, **options):
@@ -41,12 +43,14 @@ def host(monkeypatch, caplog, tmp_path, recorded):
         loader = modules[1].DefaultModelLoader if v0 else modules[0].DefaultModelLoaderV1
         return loader(config.load_config).load_model(config)
 
+    def logged(pattern):
+        return re.search(pattern, [line for line in caplog.messages if line.startswith("loaded ")][-1])[1]
+
     return SimpleNamespace(
         load=load,
         cache=lambda: monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1"),
-        cache_status=lambda: [line for line in caplog.messages if line.startswith("loaded ")][-1].partition("cache: ")[
-            2
-        ],
+        cache_status=lambda: logged("cache: (.*)"),
+        route=lambda: logged("route: (.*); io: "),
     )
 
 
@@ -91,7 +95,9 @@ def test_the_entry_point_is_cheap_to_import():
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: "-".join(map(str, options(run).values())))
 def test_recorded_parameters_by_every_route(host, recorded, tmp_path, run):
     assert digests(host.load(**options(run))) == run["parameters"] and host.cache_status() == "off"
-    assert digests(host.load(**options(run), without="is_pre_sharded")) == run["parameters"]
+    assert host.route() == "direct"
+    for without in (None, "is_pre_sharded"):
+        assert digests(host.load(**options(run), extra=LAYERS, without=without)) == run["parameters"]
     host.cache()
     if run["quantization"]:
         assert digests(host.load(**options(run))) == run["parameters"] and host.cache_status().endswith("), saved")
@@ -103,7 +109,7 @@ def test_recorded_parameters_by_every_route(host, recorded, tmp_path, run):
 
 
 def test_layers_get_only_the_ranks_bytes_in_layer_order(host, capsys):
-    received = host.load(tp=2, dp=2, ep=True, rank=3).received
+    received = host.load(tp=2, dp=2, ep=True, rank=3, extra=LAYERS).received
     assert {name.split(".")[5] for name, _ in received if ".experts." in name} == {"6", "7"}
     assert dict(received)["model.layers.0.self_attn.q_proj.weight"] == (512, 384)
     layers = [name.split(".")[2] for name, _ in received if ".layers." in name]
@@ -122,7 +128,7 @@ def test_an_unknown_model_gets_whole_tensors_and_its_own_experts(host):
 @pytest.mark.parametrize("without", [None, "is_pre_sharded"])
 def test_rank_folders_leave_v0(host, recorded, tmp_path, without):
     assert main(["shard", str(recorded(NAME)), str(tmp_path / "cut"), "-tp", "4"]) == 0
-    assert digests(host.load(tmp_path / "cut", v0=True, without=without, tp=4, rank=3)) == digests(
+    assert digests(host.load(tmp_path / "cut", v0=True, without=without, extra=LAYERS, tp=4, rank=3)) == digests(
         host.load(tp=4, rank=3)
     )
 
@@ -171,7 +177,7 @@ def test_a_cache_that_cannot_be_written_never_stops_a_start(host, tmp_path):
 
 def test_machete_codes_are_prepacked_once(host, recorded, tmp_path):
     host.cache()
-    right = digests(host.load(arch=90, quantization="wint8"))
+    right = digests(host.load(arch=90, quantization="wint8", extra=LAYERS))
     assert right["model.layers.0.mlp.down_proj.weight"][0] == "int32"
     assert digests(host.load(arch=90, quantization="wint8")) == right and host.cache_status() == "hit"
     assert b'"prepacked"' in next(tmp_path.glob("cache/*/manifest.json")).read_bytes()
@@ -397,10 +403,12 @@ def test_redundant_experts_follow_the_live_table(host, name):
     ],
 )
 def test_the_extra_config_keeps_its_meaning(host, monkeypatch, extra, threads):
-    asked, stream = [], rank_load.stream
+    asked, stream, fill = [], rank_load.stream, rank_load.fill
+    monkeypatch.setattr(rank_load, "fill", lambda *a: asked.append(a[2]) or fill(*a))
     monkeypatch.setattr(rank_load, "stream", lambda *a, **k: asked.append(k["threads"]) or stream(*a, **k))
     host.load(extra=extra)
-    assert asked == [threads]
+    host.load(extra={**(extra or {}), **LAYERS})
+    assert asked == [threads] * 2
 
 
 def test_an_unknown_loader_is_left_in_place(host, monkeypatch, caplog):
@@ -422,7 +430,7 @@ def test_a_discarded_model_gives_its_memory_back(host, tmp_path):
     host.load(quantization="wint8")
     (path,) = tmp_path.glob("cache/*/model.safetensors")
     path.write_bytes(path.read_bytes()[:-4] + b"oops")
-    host.load(model_class=Kept, quantization="wint8")
+    host.load(model_class=named("Qwen3MoeForCausalLM", Kept), quantization="wint8")
     assert [any(parameter._is_initialized() for parameter in model.parameters()) for model in built] == [False, True]
 
 

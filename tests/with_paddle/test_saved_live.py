@@ -10,7 +10,7 @@ import paddle
 import pytest
 import small_host
 from test_cache import rewrite_manifest
-from test_plugin import NAME, digests, host  # noqa: F401
+from test_plugin import LAYERS, NAME, digests, host  # noqa: F401
 
 from fd_loader.checkpoint.hashing import hash_bytes
 from fd_loader.cli import main
@@ -21,8 +21,9 @@ from fd_loader.tensor.lazy import from_array
 
 
 @pytest.fixture
-def start(host):  # noqa: F811
-    """Gives the cache_status of a start, whose parameters must be those of one without the cache."""
+def start(host, monkeypatch):  # noqa: F811
+    """Gives the cache's status for a start by FastDeploy's layers, which must give what one without a cache does."""
+    monkeypatch.setenv("FD_LOADER_ROUTE", "layers")
     right = {quantization: digests(host.load(quantization=quantization)) for quantization in ("wint8", None)}
     host.cache()
 
@@ -112,7 +113,7 @@ def test_the_recorded_packing_is_that_of_our_quantizer(method):
 def test_an_entry_that_names_no_maker_is_a_hit_by_its_bytes(host, tmp_path, arch):  # noqa: F811
     """As release 0.1.0 saved it. Only a server can make Machete's prepacked codes, which arch 90 has."""
     host.cache()
-    right = digests(host.load(quantization="wint8", arch=arch))
+    right = digests(host.load(quantization="wint8", arch=arch, extra=LAYERS))
     (manifest,) = tmp_path.glob("cache/*/manifest.json")
     rewrite_manifest(manifest.parent, lambda keys: [keys.pop("code"), keys.pop("engine")])
     for ending in ("hit" if arch == 80 else "the same bytes)", "hit"):

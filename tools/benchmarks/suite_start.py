@@ -11,7 +11,7 @@ import shutil
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from importlib.util import find_spec
@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import models
-from benchmarks.harness import OURS, Result, Workspace, warm
+from benchmarks.harness import OURS, Result, Workspace, evict, warm
 
 STOCK = "stock"
 
@@ -30,33 +30,43 @@ def results(workspace: Workspace) -> Iterator[Result]:
         return
     workspace = replace(workspace, layers=min(workspace.layers, 2))  # FastDeploy's layers are slow on a CPU
     qwen, ernie = models.qwen3_moe(workspace), models.ernie_moe(workspace)
-    yield _race(workspace, "No cache, EP 8, PyTorch format", qwen, {"dp": 8, "ep": True, "rank": 3})
-    yield _race(workspace, "No cache, TP 4, Paddle format", ernie, {"tp": 4, "rank": 1})
-    # The stock cache is sound only for Paddle's format without EP.
-    options = {"tp": 2, "quantization": "wint8"}
-    try:
-        yield _race(workspace, "Each from its own cache, wint8, TP 2, Paddle format", ernie, options, cache=True)
+    by_expert, by_tensor = {"dp": 8, "ep": True, "rank": 3}, {"tp": 4, "rank": 1}
+    for form, folder in {"Qwen3-MoE, PyTorch format": qwen, "ERNIE, Paddle format": ernie}.items():
+        for layout, options in {"EP 8": by_expert, "TP 4": by_tensor}.items():
+            yield from _race(workspace, f"{form}, {layout}", folder, options)
+    yield from _race(workspace, "Qwen3-MoE, PyTorch format, EP 8, wint4", qwen, by_expert | {"quantization": "wint4"})
+    try:  # the stock cache is sound only for Paddle's format without EP
+        options = by_tensor | {"quantization": "wint8"}
+        yield from _race(workspace, "ERNIE, TP 4, wint8, each from its own cache", ernie, options, cache=True)
     finally:
         shutil.rmtree(ernie / ".cache", ignore_errors=True)
 
 
-def _race(workspace: Workspace, job: str, folder: Path, options: Mapping[str, Any], cache: bool = False) -> Result:
-    def start(loader: str) -> float:
-        warm(path for path in folder.rglob("*") if path.is_file())
+def _race(
+    workspace: Workspace, job: str, folder: Path, options: Mapping[str, Any], cache: bool = False
+) -> Iterator[Result]:
+    def start(loader: str, prepare: Callable[[list[Path]], None]) -> float:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            return process.submit(_load_model, loader, folder, options, cache).result()
+            return process.submit(_load_model, loader, folder, options, cache, prepare).result()
 
-    times: dict[str, list[float]] = {STOCK: [], OURS: []}
-    for loader in times if cache else ():
-        start(loader)  # a miss, which saves
-    for _ in range(workspace.repeats):
-        for loader, runs in times.items():
-            runs.append(start(loader))
-    spread = ", ".join(f"{loader} {min(runs):.2f} to {max(runs):.2f} s" for loader, runs in times.items())
-    return Result(job, 0, {loader: statistics.median(runs) for loader, runs in times.items()}, note=f"runs: {spread}")
+    for loader in (STOCK, OURS) if cache else ():
+        start(loader, warm)  # a miss, which saves
+    os.sync()
+    for state, prepare in {"warm": warm, "cold": evict}.items():
+        times: dict[str, list[float]] = {STOCK: [], OURS: []}
+        for _ in range(workspace.repeats):
+            for loader, runs in times.items():
+                runs.append(start(loader, prepare))
+        spread = ", ".join(f"{loader} {min(runs):.2f} to {max(runs):.2f} s" for loader, runs in times.items())
+        medians = {loader: statistics.median(runs) for loader, runs in times.items()}
+        yield Result(
+            f"{job}, {state}", 0, medians, targets={STOCK: 10 if cache and state == "warm" else 5}, note=spread
+        )
 
 
-def _load_model(loader: str, folder: Path, options: Mapping[str, Any], cache: bool) -> float:
+def _load_model(
+    loader: str, folder: Path, options: Mapping[str, Any], cache: bool, prepare: Callable[[list[Path]], None]
+) -> float:
     os.environ.update(FD_PLUGINS="fd_loader" if loader == OURS else "", FD_ENABLE_MODEL_LOAD_CACHE=str(int(cache)))
     os.dup2(2, 1)  # the loaders' logs stay out of the table
     sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "with_paddle"))
@@ -64,6 +74,7 @@ def _load_model(loader: str, folder: Path, options: Mapping[str, Any], cache: bo
 
     cpu_host.install()
     config = cpu_host.make_config(folder, **options)
+    prepare([path for path in folder.rglob("*") if path.is_file()])
     began = time.perf_counter()
     _model = cpu_host.load_model(config)
     return time.perf_counter() - began

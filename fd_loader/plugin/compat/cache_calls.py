@@ -13,10 +13,12 @@ from fd_loader.cache.store import Store
 from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.reading import Checkpoint, Rank, open_checkpoint
 from fd_loader.errors import LoaderError, listing, logger
+from fd_loader.loading.filling import fill
 from fd_loader.loading.paddle_tensors import materialize
-from fd_loader.plugin.live_parameters import MLA_DERIVED, mla_layers, restore
+from fd_loader.pipeline.filler import Filler
+from fd_loader.plugin.live_parameters import MLA_DERIVED, built_by, mla_layers, restoring
 from fd_loader.plugin.server_cache import ServerCache
-from fd_loader.plugin.settings import cache_wanted, placement_of
+from fd_loader.plugin.settings import cache_wanted, placement_of, with_final_shapes
 
 log = logger(__name__)
 
@@ -37,7 +39,8 @@ def is_weight_cache_enabled(fd_config: Any, weight_cache_path: str = ".cache") -
     directory = None if weight_cache_path == ".cache" else folder / weight_cache_path
     cache = _looked_up[id(fd_config)] = ServerCache(fd_config, checkpoint, placement_of(fd_config), directory=directory)
     store = cache.rank.store if cache.rank else Store(checkpoint.folder, cache.directory)
-    return cache.entry is not None, str(cache.entry.path if cache.entry else store.folder), cache.building()
+    building = with_final_shapes(fd_config) if cache.entry else nullcontext()
+    return cache.entry is not None, str(cache.entry.path if cache.entry else store.folder), building
 
 
 def through_cache(model: Any, fd_config: Any, load: Callable[[], Any]) -> Any:
@@ -49,7 +52,9 @@ def through_cache(model: Any, fd_config: Any, load: Callable[[], Any]) -> Any:
         return load()
     if cache.entry:
         try:  # the model cannot be built again from here, so damage is made good from the source
-            return restore(model, fd_config, cache.entry, cache.rank.tensors(rebuild=False))
+            tensors = cache.rank.tensors(rebuild=False)
+            with restoring(model, fd_config, tensors, built_by(cache.entry)) as jobs, Filler() as filler:
+                return fill(jobs, filler, None, None)
         except LoaderError as error:
             cache.reject(str(error), delete=True)
             raise LoaderError(f"{error}\nThe entry has been removed, so the next start loads the checkpoint.") from None

@@ -1,0 +1,71 @@
+"""The direct route: a model that is built with its final shapes, and filled from the `fastdeploy` layout."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from fd_loader.cache.rank_cache import RankCache
+from fd_loader.checkpoint.reading import Checkpoint
+from fd_loader.errors import LoaderError
+from fd_loader.host.cores import usable_cores
+from fd_loader.layouts import fastdeploy
+from fd_loader.placement import Placement
+from fd_loader.plugin import probe
+from fd_loader.plugin.feed import TESTED_CLASSES
+from fd_loader.plugin.live_parameters import MisfitError
+from fd_loader.plugin.settings import is_prequantized, recipe_of, route_wanted, setting
+from fd_loader.quantize.recipe import Recipe
+from fd_loader.tensor.lazy import LazyTensor, from_array
+
+# Bytes of bfloat16 a second: the least that one core reads and quantizes, and a rank's stock loader on a GPU.
+_CORE_SPEED, _STOCK_SPEED = 1.5e9, 3e9
+_KERNELS_FROM = 64 << 20  # bytes; a smaller model may never need Numba
+
+
+class Parameters(NamedTuple):
+    recipe: Recipe
+    tensors: Mapping[str, LazyTensor]
+
+
+def plan(fd_config: Any, checkpoint: Checkpoint, placement: Placement, cache: RankCache | None) -> Parameters:
+    """The rank's parameters. The error, if any, says why FastDeploy's layers must make them instead."""
+    if (wanted := route_wanted(fd_config)) == "layers":
+        raise LoaderError("it was asked for")
+    check_class(setting(fd_config, "model_config.architectures", ["this model"])[0])
+    if cache and cache.unconfirmed:
+        raise LoaderError("a cache entry is to be compared with what they make")
+    recipe = cache.identity.recipe if cache else recipe_of(fd_config, checkpoint.config)
+    if wanted == "auto" and (recipe.dense or recipe.experts) and not is_prequantized(fd_config):
+        _check_cores()
+    if cache:
+        tensors = cache.identity.planned
+    else:
+        tensors = fastdeploy.tensors(fastdeploy.share_for(checkpoint, placement, recipe), recipe)
+    if sum(tensor.nbytes for tensor in tensors.values()) >= _KERNELS_FROM:
+        threading.Thread(target=_load_kernels, args=[recipe], name="fd_loader kernels").start()
+    return Parameters(recipe, tensors)
+
+
+def check_class(name: str) -> None:
+    """Another class may have the same parameters, and change the values as it loads them."""
+    if name not in TESTED_CLASSES:
+        raise MisfitError(f"the layout is not known to be what {name} makes")
+
+
+def _check_cores() -> None:
+    ranks = os.environ.get("PADDLE_LOCAL_SIZE", "")
+    cores = usable_cores() / max(1, int(ranks) if ranks.isdecimal() else 1)
+    if cores * _CORE_SPEED < _STOCK_SPEED:
+        raise LoaderError(f"this rank has {cores:.2g} of the {_STOCK_SPEED / _CORE_SPEED:g} cores that outpace a GPU")
+
+
+def _load_kernels(recipe: Recipe) -> None:
+    """Import Numba and load what it has compiled, while the calling thread builds the model."""
+    with suppress(Exception):  # the load meets the same fault, and reports it
+        from_array(probe.probe_matrices(recipe.dtype)[0]).transpose().numpy()
+        for method in filter(None, {recipe.dense, recipe.experts}):
+            probe.ours(method, recipe.dtype)
