@@ -19,6 +19,7 @@ from fd_loader.plugin.feed import TESTED_CLASSES
 from fd_loader.plugin.live_parameters import MisfitError
 from fd_loader.plugin.settings import is_prequantized, recipe_of, route_wanted, setting
 from fd_loader.quantize.recipe import Recipe
+from fd_loader.tensor.dtypes import FP8
 from fd_loader.tensor.lazy import LazyTensor, from_array
 
 # Bytes of bfloat16 a second: the least that one core reads and quantizes, and a rank's stock loader on a GPU.
@@ -35,7 +36,11 @@ def plan(fd_config: Any, checkpoint: Checkpoint, placement: Placement, cache: Ra
     """The rank's parameters. The error, if any, says why FastDeploy's layers must make them instead."""
     if (wanted := route_wanted(fd_config)) == "layers":
         raise LoaderError("it was asked for")
-    check_class(setting(fd_config, "model_config.architectures", ["this model"])[0])
+    name = setting(fd_config, "model_config.architectures", ["this model"])[0]
+    if name not in TESTED_CLASSES or setting(fd_config, "model_config.model_impl") == "paddleformers":
+        raise _untested(name)
+    if is_prequantized(fd_config) and not any(tensor.dtype == FP8 for tensor in checkpoint.values()):
+        raise LoaderError("FastDeploy takes the checkpoint for one that is quantized already")
     if cache and cache.unconfirmed:
         raise LoaderError("a cache entry is to be compared with what they make")
     recipe = cache.identity.recipe if cache else recipe_of(fd_config, checkpoint.config)
@@ -50,10 +55,15 @@ def plan(fd_config: Any, checkpoint: Checkpoint, placement: Placement, cache: Ra
     return Parameters(recipe, tensors)
 
 
-def check_class(name: str) -> None:
-    """Another class may have the same parameters, and change the values as it loads them."""
-    if name not in TESTED_CLASSES:
-        raise MisfitError(f"the layout is not known to be what {name} makes")
+def check_class(kind: Any) -> None:
+    """Another class, or a plugin's in its name, may have the same parameters and change the values as it loads them."""
+    modules = (kind.__module__, kind.load_weights.__module__)
+    if kind.__name__ not in TESTED_CLASSES or not all(module.startswith("fastdeploy.") for module in modules):
+        raise _untested(f"{kind.__name__} of {modules[1]}")
+
+
+def _untested(name: str) -> MisfitError:
+    return MisfitError(f"the layout is not known to be what {name} makes")
 
 
 def _check_cores() -> None:

@@ -70,17 +70,22 @@ def _replace_v1(module: Any) -> None:
 
         if fd_config.load_config.dynamic_load_weight:  # a trainer will send the weights
             return stock(self, fd_config)
+
+        def attempt() -> Any:
+            try:
+                return stock(self, fd_config)
+            except Exception as error:
+                if load.building:
+                    load.failed_to_build(error)
+                raise
+
         token = _current.set(load := RankLoad(fd_config, builds=True))
         try:
             while True:
                 with contextlib.suppress(RebuildModel):
-                    return stock(self, fd_config)
+                    return attempt()
                 gc.collect()  # the discarded model holds device memory, and is full of cycles
                 self.clean_memory_fragments()
-        except Exception as error:
-            if load.building:
-                load.failed_to_build(error)
-            raise
         finally:
             _current.reset(token)
 

@@ -20,7 +20,7 @@ from fd_loader.loading import paddle_tensors
 from fd_loader.loading.targets import Job, match
 from fd_loader.pipeline.filler import Filler
 from fd_loader.plugin import machete
-from fd_loader.plugin.probe import check_quantizers
+from fd_loader.plugin.probe import check_copies, check_quantizers
 from fd_loader.plugin.settings import setting
 from fd_loader.quantize.recipe import Recipe
 from fd_loader.tensor.lazy import LazyTensor, compute, concat, from_array
@@ -81,6 +81,7 @@ def restoring(
                 raise LoaderError(f"{name} has shape {list(targets[name].shape)}, which its codes do not fit")
             targets[name] = _allocate(name, tensors)
         jobs = match(targets, in_order(tensors))
+        check_copies()
         if recipe:
             check_quantizers(model, recipe)
     except LoaderError as error:

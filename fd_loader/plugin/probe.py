@@ -1,4 +1,4 @@
-"""Checking our quantizers against the server's own, on its own device, before a model is filled with our bytes.
+"""Checking our copies and our quantizers on the server's own device, before a model is filled with our bytes.
 
 Each kind of quantized layer lends its `quant_method` to a small stand-in, which loads two test matrices as the server
 would load a checkpoint. Its parameters must then be just what we make of those matrices.
@@ -17,7 +17,7 @@ import paddle
 from fd_loader.checkpoint.hashing import hash_bytes, hash_value
 from fd_loader.errors import LoaderError
 from fd_loader.host.memory import Array
-from fd_loader.loading.paddle_tensors import copy_whole, download, from_numpy, materialize, numpy_dtype
+from fd_loader.loading.paddle_tensors import copy_in, copy_whole, download, from_numpy, materialize, numpy_dtype
 from fd_loader.plugin import machete
 from fd_loader.plugin.live_experts import is_moe
 from fd_loader.quantize.methods import for_machete, quantized
@@ -41,6 +41,23 @@ KNOWN_ANSWERS: dict[tuple[str, str], str] = {
     ("wfp8afp8", "float16"): "469d8b52b916c9d7",
 }
 """The `digest` of `ours`. Working it out would cost a cache hit an import of Numba, which takes longer than the hit."""
+
+
+def check_copies() -> None:
+    """Raise unless slabs reach a new parameter on the current device. That rests on calls that are Paddle's private."""
+    values = probe_matrices("bfloat16")[1]
+    try:
+        with paddle.LazyGuard():
+            parameter = paddle.nn.Layer().create_parameter(list(values.shape), dtype="bfloat16")
+        materialize("a test matrix", parameter)
+        copy_whole(parameter, np.zeros_like(values))
+        for number, slab in enumerate(np.split(values, 2)):
+            copy_in(parameter, number * slab.size, slab)
+        arrived = download(parameter).tobytes() == values.tobytes()
+    except Exception as error:  # Paddle's errors share no narrower class
+        raise LoaderError(f"this Paddle cannot fill a parameter in slabs: {error!r:.200}") from error
+    if not arrived:
+        raise LoaderError("a test matrix that was copied to the device in slabs did not arrive")
 
 
 def check_quantizers(model: Any, recipe: Recipe) -> None:

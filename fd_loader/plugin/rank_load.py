@@ -80,13 +80,17 @@ class RankLoad:
         self._finish(lambda: self._fill_directly(model) if self.is_direct else self._fill_v1(model, final_pass))
 
     def failed_to_build(self, error: Exception) -> None:
-        """Tell the other ranks, unless they may be waiting in the collectives that constructors run under EP."""
+        """Try the other route, or tell the other ranks. Under EP they may be waiting in a constructor's collective."""
 
         def step() -> NoReturn:
             raise error
 
-        if not self._refusal and self._placement.ep_size == 1:
-            _agreed(step)
+        if self._refusal or self._placement.ep_size > 1:
+            return
+        if self.is_direct:
+            self._take_layers(f"the model cannot be built with its final shapes: {error!r:.200}")
+            raise RebuildModel
+        _agreed(step)
 
     def load_v0(self, model: Any, model_class: Callable[[], Any]) -> None:
         def plan() -> tuple[v0.Planned, Claim]:
@@ -183,7 +187,7 @@ class RankLoad:
         recipe, tensors = self._direct or ((built_by(entry), entry.tensors()) if entry else (None, {}))
         try:
             if not entry:
-                direct.check_class(type(model).__name__)
+                direct.check_class(type(model))
             if scale_parameters(model):  # shaped after the source, so that tensors with other scales do not fit
                 declare_scales(model, self._feed_for(model).tensors)
             with_stored_head(self._checkpoint, model, self._fd_config)

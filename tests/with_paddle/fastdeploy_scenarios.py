@@ -146,7 +146,8 @@ def test_recorded_run(recorded, tmp_path, monkeypatch, cache_status, caplog, nam
 def state_of(value, path, found, seen):
     """Every tensor and plain attribute that can be reached from a model, by its path."""
     if isinstance(value, paddle.Tensor):
-        strides = value.strides if isinstance(value, paddle.base.framework.EagerParamBase) else None
+        # The stock loader leaves a tied head and MLA's buffers with the strides of what they were made from.
+        strides = None if "lm_head" in path or "_buffers" in path else value.strides
         found[path] = (value.shape, value.dtype, strides, hash(cpu_host.raw_bytes(value)))
     elif isinstance(value, int | float | str | None):
         found[path] = value

@@ -225,6 +225,9 @@ class Qwen3MoeForCausalLM(paddle.nn.Layer):
             self.lm_head.linear.assign("weight", array(self.model.embed_tokens.embeddings.weight.T))
 
 
+MODELS = Qwen3MoeForCausalLM.__module__ = Qwen3MoeForCausalLM.load_weights.__module__ = "fastdeploy.models"
+
+
 def final_pass(model, config):
     for layer in model.sublayers():
         if isinstance(layer, Linear):

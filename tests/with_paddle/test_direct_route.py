@@ -71,7 +71,34 @@ def test_the_known_answers_are_those_of_our_quantizers(method, dtype):
 
 
 def test_a_class_that_we_have_not_compared_loads_by_its_own_rules(host):
-    assert host.load(model_class=named("Novel")).received and "what Novel makes" in host.route()
+    class Qwen3MoeForCausalLM(small_host.Qwen3MoeForCausalLM):
+        def load_weights(self, pairs):
+            super().load_weights(pairs)
+
+    for model_class in (named("Novel"), Qwen3MoeForCausalLM, named("Qwen3MoeForCausalLM", Qwen3MoeForCausalLM)):
+        assert host.load(model_class=model_class).received and f"to be what {model_class.__name__} of" in host.route()
+
+
+def test_a_model_that_cannot_be_built_with_its_final_shapes_is_built_for_its_layers(host):
+    def picky(config):
+        assert config.quant_config.is_checkpoint_bf16
+        return small_host.Qwen3MoeForCausalLM(config)
+
+    assert digests(host.load(quantization="wint8")) == digests(host.load(quantization="wint8", model_class=picky))
+    assert "cannot be built with its final shapes" in host.route()
+
+
+def test_a_paddle_whose_slices_are_copies_is_not_filled_in_slabs(host, monkeypatch):
+    right, window = digests(host.load()), paddle_tensors._window
+    monkeypatch.setattr(paddle_tensors, "_window", lambda *arguments: window(*arguments).clone())
+    assert digests(host.load()) == right and "did not arrive" in host.route()
+
+
+def test_float_weights_under_a_quantized_config_are_left_to_the_layers(monkeypatch, recorded, tmp_path):
+    folder = changed(recorded, tmp_path, quantization_config={"quantization": "wint8", "is_quantized": True})
+    small_host.install(monkeypatch)
+    with pytest.raises(fd.LoaderError, match="quantized already"):
+        direct.plan(small_host.make_config(folder), fd.open_checkpoint(folder), fd.Placement(), None)
 
 
 @pytest.mark.parametrize(

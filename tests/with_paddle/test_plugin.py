@@ -69,7 +69,7 @@ def changed(recorded, folder, tensors=(), without=(), **config):
 
 
 def named(name, base=small_host.Qwen3MoeForCausalLM):
-    return type(name, (base,), {})
+    return type(name, (base,), {"__module__": small_host.MODELS})
 
 
 any_class = pytest.mark.parametrize("model_class", [named("Qwen3MoeForCausalLM"), named("Novel")])
