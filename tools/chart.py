@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 HEADLINES = [
+    ("Qwen3-MoE, PyTorch format, EP 8, cold", "stock"),
+    ("ERNIE, Paddle format, TP 4, cold", "stock"),
     ("Whole model, warm", "safetensors threaded"),
     ("Whole model, cold", "safetensors threaded"),
     ("Whole model, cold", "fastsafetensors"),
