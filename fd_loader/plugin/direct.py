@@ -28,7 +28,8 @@ _KERNELS_FROM = 64 << 20  # bytes; a smaller model may never need Numba
 
 
 class Parameters(NamedTuple):
-    recipe: Recipe
+    recipe: Recipe | None
+    """None for an entry that a server saved."""
     tensors: Mapping[str, LazyTensor]
 
 

@@ -63,7 +63,7 @@ class RankLoad:
     @property
     def is_direct(self) -> bool:
         """Whether we fill the parameters, from the cache or the layout, and FastDeploy's layers see no tensor."""
-        return not self._refusal and bool(self.cache.entry or self._direct)
+        return not self._refusal and self._direct is not None
 
     def load_v1(self, model: Any, final_pass: Callable[[Any, Any], None]) -> None:
         self.building = False
@@ -77,7 +77,9 @@ class RankLoad:
             _agreed(lambda: self._plan_v1(model))
             if was_direct != self.is_direct:
                 self._rebuild(model)
-        self._finish(lambda: self._fill_directly(model) if self.is_direct else self._fill_v1(model, final_pass))
+        self._finish(
+            lambda: self._fill_directly(model, self._direct) if self._direct else self._fill_v1(model, final_pass)
+        )
 
     def failed_to_build(self, error: Exception) -> None:
         """Try the other route, or tell the other ranks. Under EP they may be waiting in a constructor's collective."""
@@ -127,7 +129,9 @@ class RankLoad:
 
     def _plan_direct(self) -> None:
         self._direct = None
-        if self._builds and not self.cache.entry:
+        if entry := self.cache.entry:
+            self._direct = direct.Parameters(built_by(entry), entry.tensors())
+        elif self._builds:
             try:
                 self._direct = direct.plan(self._fd_config, self._checkpoint, self._placement, self.cache.rank)
             except LoaderError as error:  # if the checkpoint is at fault, the other route says so too
@@ -182,9 +186,9 @@ class RankLoad:
         audit.finish()
         return tensors
 
-    def _fill_directly(self, model: Any) -> Mapping[str, LazyTensor]:
+    def _fill_directly(self, model: Any, parameters: direct.Parameters) -> Mapping[str, LazyTensor]:
         entry, threads = self.cache.entry, self._options["threads"]
-        recipe, tensors = self._direct or ((built_by(entry), entry.tensors()) if entry else (None, {}))
+        recipe, tensors = parameters
         try:
             if not entry:
                 direct.check_class(type(model))

@@ -186,3 +186,14 @@ def test_a_failure_to_build_is_told_unless_others_may_wait_in_a_collective(host,
     with pytest.raises(MemoryError):
         host.load(model_class=failing, **layout)
     assert heard == told
+
+
+def test_an_entry_that_appears_during_a_load_does_not_change_its_route(host, recorded):
+    class Overtaken(small_host.Qwen3MoeForCausalLM):
+        def load_weights(self, pairs):
+            build(recorded)
+            super().load_weights(pairs)
+
+    host.cache()
+    host.load(quantization="wint8", model_class=Overtaken, extra=LAYERS)
+    assert host.cache_status().endswith("saved by another rank") and host.route() == "layers (it was asked for)"
