@@ -59,6 +59,10 @@ class LateDriver:
         self.queue.append((destination, source, size))
         self.most_queued = max(self.most_queued, len(self.queue))
 
+    def copy_rows(self, destination, pitch, source, width, rows, stream):
+        for row in range(rows):
+            self.copy(destination + row * pitch, source + row * width, width, stream)
+
     def record(self, event, stream):
         self._enter("record")
         assert stream == self.stream

@@ -38,12 +38,23 @@ static int cuMemcpyHtoDAsync(void *device, char *host, size_t size, void *stream
     return OK;
 }
 
+typedef struct { size_t x, y; int kind; char *host, *device; void *array; size_t pitch; } Side;
+typedef struct { Side from, to; size_t width, rows; } Copy2D;
+
+static int cuMemcpy2DAsync(Copy2D *copy, void *stream) {
+    Side from = copy->from, to = copy->to;
+    int status = from.kind == 1 && to.kind == 2 && !(from.x | from.y | to.x | to.y) ? OK : BAD_VALUE;
+    for (size_t row = 0; row < copy->rows && !status; row++)
+        status = cuMemcpyHtoDAsync(to.device + row * to.pitch, from.host + row * from.pitch, copy->width, stream);
+    return status;
+}
+
 int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned long long flags, int *status) {
 #define OFFER(each) if (!strcmp(name, #each)) *function = each;
     *function = NULL;
     OFFER(cuInit) OFFER(cuDeviceGet) OFFER(cuDevicePrimaryCtxRetain) OFFER(cuDevicePrimaryCtxRelease)
     OFFER(cuCtxPushCurrent) OFFER(cuCtxPopCurrent) OFFER(cuMemHostRegister) OFFER(cuMemHostUnregister)
     OFFER(cuEventCreate) OFFER(cuEventDestroy) OFFER(cuEventRecord) OFFER(cuEventSynchronize)
-    OFFER(cuStreamSynchronize) OFFER(cuMemcpyHtoDAsync)
+    OFFER(cuStreamSynchronize) OFFER(cuMemcpyHtoDAsync) OFFER(cuMemcpy2DAsync)
     return OK;
 }

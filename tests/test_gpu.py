@@ -17,13 +17,13 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA d
 
 @pytest.fixture
 def stored(tmp_path):
-    """Several times the ring, in tensors of very different sizes, one of them transposed."""
+    """Several times the ring, in tensors of very different sizes, two of them transposed."""
     rng = np.random.default_rng(0)
-    shapes = [(1,), (3, 5), *[(n, 1000) for n in range(1, 400, 7)], (4000, 3001), (20_000, 4099)]
+    shapes = [(1,), (3, 5), *[(n, 1000) for n in range(1, 400, 7)], (20_000, 4099), (4000, 3001), (9001, 4099)]
     arrays = {f"t{n}": rng.integers(1, 1 << 31, shape, np.int32) for n, shape in enumerate(shapes)}
     save_file(arrays, tmp_path / "model.safetensors")
-    tensors, name = dict(fd.open_checkpoint(tmp_path)), f"t{len(shapes) - 2}"
-    return tensors | {name: tensors[name].transpose()}, arrays | {name: arrays[name].T}
+    tensors, turned = dict(fd.open_checkpoint(tmp_path)), list(arrays)[-2:]
+    return tensors | {n: tensors[n].transpose() for n in turned}, arrays | {n: arrays[n].T for n in turned}
 
 
 def destinations(tensors, device):

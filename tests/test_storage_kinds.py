@@ -19,14 +19,17 @@ from checkpoints import (
     watch_reads,
     write,
 )
+from late_driver import LateDriver
 from recorded_runs import RUNS, placement
 
 import fd_loader as fd
-from fd_loader.pipeline import shared_reads
+from fd_loader.loading.gpu.ring import upload
+from fd_loader.pipeline import executor, pieces, shared_reads
+from fd_loader.pipeline.filler import Filler
 from fd_loader.pipeline.shared_reads import bytes_read
 from fd_loader.storage.blob import Blob, Reader
 from fd_loader.storage.file_reader import FileReader
-from fd_loader.tensor.lazy import View
+from fd_loader.tensor.lazy import View, concat, pad
 
 
 class MemoryReader(Reader):
@@ -80,7 +83,12 @@ def saved(tensors, folder):
     return read_back(folder)
 
 
-MOVES = {"stream": lambda t, _: streamed(t)[0], "load": lambda t, _: loaded(t), "load_into": filled, "save": saved}
+MOVES = {
+    "stream": lambda t, _: dict(fd.stream(t, framework="numpy", progress=False)),
+    "load": lambda t, _: loaded(t),
+    "load_into": filled,
+    "save": saved,
+}
 CONFIG = ERNIE_MOE | {
     "hidden_size": 256,
     "head_dim": 64,
@@ -175,7 +183,7 @@ def test_nor_from_a_file_whose_matrices_take_many_requests(tmp_path, monkeypatch
     assert 0.95 <= requested_once([log]) / bytes_read(tensors.values()) <= 1
 
 
-def test_what_is_too_large_to_hold_is_read_again(monkeypatch):
+def test_a_stream_asks_this_kind_again_for_what_is_too_large_to_hold(monkeypatch):
     data = values("w", 64, 4096, dtype=np.uint8)
     stored = View(blob := MemoryBlob(data.reshape(-1)), 0, data.shape, data.dtype)
     for room, times in ((data.nbytes, 1), (data.nbytes - 1, 2)):
@@ -191,3 +199,64 @@ def test_cuts_that_are_saved_to_different_shards_share_their_reads(tmp_path, mon
     reads = watch_reads(monkeypatch)
     fd.save({"a": stored.narrow(1, 0, 256), "b": stored.narrow(1, 256)}, tmp_path / "cut", shard_size=1, progress=False)
     assert sum(read.size for read in reads) == matrix.nbytes
+
+
+@pytest.fixture
+def little_room(monkeypatch):
+    """Limits that are as far below these tests' matrices as the real ones are below a large model's."""
+    monkeypatch.setattr(pieces, "PANEL", 2 << 20)
+    monkeypatch.setattr(shared_reads, "_MOST_HELD", 4 << 20)
+
+
+def uploaded(tensors, folder):
+    device, driver = {name: np.zeros(t.shape, t.dtype) for name, t in tensors.items()}, LateDriver()
+    with Filler() as filler:
+        upload([(name, t, device[name].ctypes.data) for name, t in tensors.items()], driver, 7, filler, threads=1)
+    return device
+
+
+@pytest.mark.parametrize("move", [filled, uploaded])
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+def test_a_large_embedding_and_its_tied_head_are_read_once(tmp_path, monkeypatch, little_room, move, dtype):
+    table = values("table", 9001, 640, dtype=BF16)
+    stored = fd.open_checkpoint(write(tmp_path, {"table": table}))["table"]
+    embedding, padded = pad(stored, 0, 9024), np.pad(table, [(0, 23), (0, 0)])
+    reads = watch_reads(monkeypatch)
+    monkeypatch.setattr(executor, "usable_cores", lambda: 1)
+    actual = move({"embedding": embedding, "head": embedding.astype(dtype).transpose()}, tmp_path)
+    assert_same(actual, {"embedding": padded, "head": padded.astype(dtype).T})
+    assert sum(read.size for read in reads) == table.nbytes
+
+
+def test_a_device_gets_large_transposed_matrices_from_one_reading(tmp_path, monkeypatch, little_room):
+    arrays = {name: values(name, 2, 3001, 700, dtype=BF16) for name in ("gate", "up")}
+    stored = fd.open_checkpoint(write(tmp_path, arrays))
+    reads = watch_reads(monkeypatch)
+    actual = uploaded({"fused": concat([stored["gate"], stored["up"]], 1).transpose()}, tmp_path)
+    assert_same(actual, {"fused": np.concatenate([arrays["gate"], arrays["up"]], 1).swapaxes(1, 2)})
+    assert sum(read.size for read in reads) == 2 * arrays["up"].nbytes
+
+
+@pytest.mark.parametrize("move", MOVES)
+@pytest.mark.parametrize("options", [{"unfuse": True}, {"layout": "fastdeploy", "quantization": "wint8", "arch": 80}])
+def test_a_fused_matrix_that_is_too_large_to_hold_is_read_once(tmp_path, monkeypatch, request, move, options):
+    config = CONFIG | {"num_hidden_layers": 1, "moe_layer_start_index": 1, "intermediate_size": 6 << 10}
+    folder = write(tmp_path / "in", paddle_form({n: a.astype(BF16) for n, a in model(config, "ernie").items()}), config)
+    expected = loaded(fd.plan(folder, **options))
+    request.getfixturevalue("little_room")
+    tensors = {
+        name: tensor for name, tensor in fd.plan(folder, **options).items() if "gate_proj" in name or "up_" in name
+    }
+    reads = watch_reads(monkeypatch)
+    assert_same(MOVES[move](tensors, tmp_path / "out"), {name: expected[name] for name in tensors})
+    assert sum(read.size for read in reads if read.path.parent == folder) == 256 * (12 << 10) * 2
+
+
+def test_zeros_from_a_failed_download_show_in_rows_that_are_read_alone(tmp_path, little_room):
+    folder = write(tmp_path, {"fused": values("fused", 2000, 2000, dtype=BF16)})
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.seek(1 << 20)
+        file.write(bytes(1 << 20))
+    stored = fd.open_checkpoint(folder)["fused"]
+    with pytest.raises(fd.LoaderError, match="unfinished download"):
+        loaded({"gate": stored.narrow(1, 0, 1000), "up": stored.narrow(1, 1000)})

@@ -137,19 +137,25 @@ def test_an_interrupt_drains_the_copies_and_stays_an_interrupt(tmp_path, during)
 
 
 THROUGH_BINDINGS = """
-import ctypes, numpy as np, pytest
-from fd_loader import LoaderError
+import ctypes, sys, numpy as np, pytest
+from fd_loader import LoaderError, open_checkpoint, save
+from fd_loader.pipeline import pieces
 from fd_loader.loading.gpu.driver import CudaDriver
 from fd_loader.loading.gpu.ring import upload
 from fd_loader.pipeline.filler import Filler
 from fd_loader.tensor.lazy import from_array
 
-source, device = np.arange(100_000), np.zeros(100_000, int)
+pieces.PANEL = 1 << 18
+source, device = np.arange(100_000).reshape(500, 200), np.zeros((200, 500), int)
+plain = np.zeros_like(source)
+save({"t": source}, sys.argv[1], progress=False)
+stored = open_checkpoint(sys.argv[1])["t"]
 def send(stream):
-    upload([("w", from_array(source), device.ctypes.data)], CudaDriver(0), stream, Filler(), read_ahead=1 << 16)
+    jobs = [("w", from_array(source), plain.ctypes.data), ("t", stored.transpose(), device.ctypes.data)]
+    upload(jobs, CudaDriver(0), stream, Filler(), read_ahead=1 << 16)
 
 send(0x7F00_0000_0010)
-assert (device == source).all()
+assert (plain == source).all() and (device == source.T).all()
 with pytest.raises(LoaderError, match="w: cuMemcpyHtoDAsync failed with CUDA_ERROR_INVALID_HANDLE"):
     send(0)
 with pytest.raises(LoaderError, match="cuDeviceGet failed with CUDA_ERROR_INVALID_DEVICE"):
@@ -163,4 +169,8 @@ def test_the_real_bindings_accept_every_call(tmp_path):
     source = Path(__file__).with_name("libcuda_stand_in.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", source], check=True)
     search = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
-    subprocess.run([sys.executable, "-c", THROUGH_BINDINGS], env={**os.environ, "LD_LIBRARY_PATH": search}, check=True)
+    subprocess.run(
+        [sys.executable, "-c", THROUGH_BINDINGS, tmp_path / "saved"],
+        env={**os.environ, "LD_LIBRARY_PATH": search},
+        check=True,
+    )

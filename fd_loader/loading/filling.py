@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import closing
 from contextvars import copy_context
 from queue import SimpleQueue
 from threading import Event
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,14 +20,11 @@ from fd_loader.host.memory import Array, MiB
 from fd_loader.host.progress import Advance, Progress, reporting
 from fd_loader.loading import paddle_side
 from fd_loader.loading.gpu.driver import CudaDriver
-from fd_loader.loading.gpu.ring import Transfer
 from fd_loader.loading.gpu.ring import upload as upload_through_ring
-from fd_loader.loading.targets import Job
 from fd_loader.pipeline.executor import Pipeline
 from fd_loader.pipeline.filler import Filler
 from fd_loader.pipeline.overflow import naming_overflows
-from fd_loader.pipeline.pieces import located_slabs
-from fd_loader.tensor.lazy import LazyTensor
+from fd_loader.pipeline.windows import Job, windows
 
 UPLOAD_VARIABLE = "FD_LOADER_UPLOAD"
 _SLAB = 32 * MiB
@@ -39,9 +36,8 @@ def fill(
 ) -> None:
     """Host memory is read into directly. A device is copied to by Paddle, or, if `upload` says so, by the ring."""
     use_ring = wants_ring(upload)
-    arrays: list[Array] = []
-    on_host: list[LazyTensor] = []
-    on_cuda: defaultdict[int, list[Transfer]] = defaultdict(list)
+    on_host: list[Job] = []
+    on_cuda: defaultdict[int, list[Job]] = defaultdict(list)
     elsewhere: list[Job] = []
     for name, tensor, out in jobs:
         if 0 in tensor.shape:
@@ -51,8 +47,7 @@ def fill(
             paddle_side().materialize(name, out)
             memory = paddle_side().host_memory(out)
         if memory is not None:
-            arrays.append(memory)
-            on_host.append(tensor)
+            on_host.append((name, tensor, memory))
         elif use_ring and (device := paddle_side().cuda_device(out)) is not None:
             on_cuda[device].append((name, tensor, out.data_ptr()))
         else:
@@ -60,16 +55,9 @@ def fill(
     drivers = {device: CudaDriver(device) for device in on_cuda}
 
     total = sum(tensor.nbytes for _, tensor, _ in jobs)
-    filler.expect(tensor for _, tensor, _ in jobs)
     with naming_overflows(job[:2] for job in jobs), reporting(progress, "Loading", total) as advance:
-        Pipeline(
-            zip(arrays, on_host, strict=True),
-            filler,
-            allocate=lambda batch: batch.keys,
-            finish=lambda batch: advance(batch.nbytes),
-            threads=threads,
-            memory_limit=1 << 62,  # the destinations exist already
-        ).run()
+        if on_host:
+            _read_in_place(on_host, filler, threads, advance)
         for device, transfers in on_cuda.items():
             stream = paddle_side().cuda_stream(device)
             upload_through_ring(transfers, drivers[device], stream, filler, threads=threads, advance=advance)
@@ -117,22 +105,30 @@ def wants_ring(upload: str | None) -> bool:
     return choice == "ring"
 
 
+def _read_in_place(jobs: Sequence[Job], filler: Filler, threads: int | None, advance: Advance) -> None:
+    parts = [(w.job[2] if w.is_whole else w.job[2][w.slices], w.tensor) for w in windows(jobs, None)]
+    filler.expect(tensor for _, tensor in parts)
+    Pipeline(
+        parts,
+        filler,
+        allocate=lambda batch: batch.keys,
+        finish=lambda batch: advance(batch.nbytes),
+        threads=threads,
+        memory_limit=1 << 62,  # the destinations exist already
+    ).run()
+
+
 def _copy_with_paddle(jobs: Sequence[Job], filler: Filler, threads: int | None, advance: Advance) -> None:
     """Threads read ahead while this one, whose device and stream are the caller's, makes blocking copies."""
-
-    def parts() -> Iterator[tuple[tuple[Any, int | None], LazyTensor]]:
-        for _, tensor, out in jobs:
-            if tensor.nbytes <= _SLAB or not out.is_contiguous():
-                yield (out, None), tensor
-                continue
-            for offset, slab in located_slabs(tensor, _SLAB):
-                yield (out, offset // slab.dtype.itemsize), slab
-
-    with closing(Pipeline(parts(), filler, threads=threads).in_order()) as batches:
+    parts = [(window, window.tensor) for window in windows(jobs, _SLAB)]
+    filler.expect(tensor for _, tensor in parts)
+    with closing(Pipeline(parts, filler, threads=threads).in_order()) as batches:
         for batch in batches:
-            for (out, start), array in zip(batch.keys, batch.arrays, strict=True):
-                if start is None:
-                    paddle_side().copy_whole(out, array)
+            for window, array in zip(batch.keys, batch.arrays, strict=True):
+                if window.is_whole:
+                    paddle_side().copy_whole(window.job[2], array)
+                elif window.is_contiguous and window.job[2].is_contiguous():
+                    paddle_side().copy_in(window.job[2], window.offset // array.itemsize, array)
                 else:
-                    paddle_side().copy_in(out, start, array)
+                    paddle_side().assign(window.job[2], window.slices, array)
             advance(batch.nbytes)

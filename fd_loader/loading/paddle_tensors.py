@@ -157,6 +157,14 @@ def copy_whole(tensor: Tensor, data: Array) -> None:
         tensor.copy_(from_numpy(data), True)
 
 
+def assign(tensor: Tensor, slices: tuple[slice, ...], data: Array) -> None:
+    """`tensor[slices] = data`, by way of one block on the tensor's device. Paddle assigns FP8 only as bytes."""
+    target, block = tensor.detach(), from_numpy(data)._copy_to(tensor.place, True)
+    if data.itemsize == 1 and data.dtype.kind not in "biu":
+        target, block = target.view(paddle.uint8), block.view(paddle.uint8)
+    target[slices] = block
+
+
 def download(tensor: Tensor) -> Array:
     """A copy of a tensor on any device. `numpy()` alone would fetch the whole allocation of which it is a slice."""
     array: Array = tensor.detach().contiguous()._copy_to(_HOST, True).numpy()

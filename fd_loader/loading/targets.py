@@ -11,11 +11,9 @@ import numpy as np
 from fd_loader.errors import LoaderError, listing
 from fd_loader.loading import paddle_side
 from fd_loader.pipeline.eager import same_bytes
+from fd_loader.pipeline.windows import Job
 from fd_loader.tensor.block_types import as_bytes
 from fd_loader.tensor.lazy import LazyTensor
-
-Job = tuple[str, LazyTensor, Any]
-"""A name, its tensor, and the NumPy array or Paddle tensor to fill."""
 
 
 def match(target: Any, named: Sequence[tuple[str, LazyTensor]]) -> list[Job]:

@@ -97,11 +97,22 @@ class Filler:
             return [request]
         rest = []
         for view, out in request.pieces:
-            if (stored := shared.get(blob, view, self._read)) is None:
+            if (held := shared.find(blob, view)) is None:
                 rest.append((view, out))
             else:
-                _place(view, stored, out)
+                stored = shared.get(blob, held, view, self._read)
+                _place(view, self._read_rows(blob, view) if stored is None else stored, out)
         return requests(rest)
+
+    def _read_rows(self, blob: Blob, view: View) -> Array:
+        """A piece's stored elements, without the bytes between its rows. An observer is shown whole ranges."""
+        data = self.allocator.buffer(view.extent)
+        stride, rows = max((pair for pair in zip(view.strides, view.shape, strict=True) if pair[1] > 1), default=(0, 1))
+        row = len(data) if self._observer else len(data) - (rows - 1) * stride
+        self._reader(blob).read_rows(blob, view.offset, data, row, stride)
+        if self._observer:
+            self._observer(blob, view.offset, data)
+        return view.over(data, view.offset)
 
     def _read_pieces(self, blob: Blob, request: Request) -> None:
         """One request, straight into the destinations if they can take the bytes as they lie."""

@@ -110,31 +110,48 @@ def _strided(view: View, out: Array, most: int, gap_size: int) -> Iterator[Piece
 
 def slabs(tensor: LazyTensor, size: int = PIECE) -> Iterator[LazyTensor]:
     """Consecutive row-major parts of about `size` bytes, for destinations that are filled a buffer at a time."""
-    axis = next((axis for axis, length in enumerate(tensor.shape) if length > 1), None)
-    if axis is None or tensor.nbytes <= size:
-        yield tensor
-    elif isinstance(tensor, Concat) and tensor.axis == axis:
-        for part in tensor.parts:
-            yield from slabs(part, size)
+    return (slab for _, slab in located_slabs(tensor, size))
+
+
+def located_slabs(
+    tensor: LazyTensor, size: int = PIECE, offset: int = 0, *, columns: bool = False
+) -> Iterator[tuple[int, LazyTensor]]:
+    """Each slab, after the byte of the tensor at which it starts.
+
+    Every slab of a transposed matrix needs all of its source. With `columns`, a large one comes as blocks of columns.
+    """
+    axes = [axis for axis, length in enumerate(tensor.shape) if length > 1]
+    if not axes or tensor.nbytes <= size:
+        yield offset, tensor
+        return
+    axis, last = axes[0], tensor.ndim - 1
+    parts: Iterable[LazyTensor]
+    if isinstance(tensor, Concat) and tensor.axis == axis:
+        parts = tensor.parts
+    elif columns and axes[1:] == [last] and tensor.nbytes > PANEL and _is_transposed(tensor, axis):
+        for start in range(0, width := tensor.shape[last], step := slab_length(tensor, last, PANEL // 2)):
+            yield offset + start * tensor.dtype.itemsize, tensor.narrow(last, start, min(start + step, width))
+        return
     else:
         length, step = tensor.shape[axis], slab_length(tensor, axis, size)
-        for start in range(0, length, step):
-            part = tensor.narrow(axis, start, min(start + step, length))
-            yield from slabs(part, size) if step == 1 else [part]
-
-
-def located_slabs(tensor: LazyTensor, size: int = PIECE) -> Iterator[tuple[int, LazyTensor]]:
-    """Each slab, after the byte of the tensor at which it starts."""
-    offset = 0
-    for slab in slabs(tensor, size):
-        yield offset, slab
-        offset += slab.nbytes
+        parts = (tensor.narrow(axis, start, min(start + step, length)) for start in range(0, length, step))
+        size = size if step == 1 else tensor.nbytes
+    for part in parts:
+        yield from located_slabs(part, size, offset, columns=columns)
+        offset += part.nbytes
 
 
 def slab_length(tensor: LazyTensor, axis: int, size: int = PIECE) -> int:
     """How many indices of `axis` to take at a time: `size` bytes' worth, or more where each cut repeats work."""
-    target = size if all(_cuts_cheaply(view, axis) for view in tensor.views()) else max(size, PANEL)
-    return max(1, target // (tensor.nbytes // tensor.shape[axis]))
+    each = tensor.nbytes // tensor.shape[axis]
+    if all(_cuts_cheaply(view, axis) for view in tensor.views()):
+        return 1 << max(1, size // each).bit_length() - 1  # a power of two, so that cuts of one source line up
+    return max(1, max(size, PANEL) // each)
+
+
+def _is_transposed(matrix: LazyTensor, rows: int) -> bool:
+    views = list(matrix.views())
+    return all(_cuts_cheaply(view, -1) for view in views) and not all(_cuts_cheaply(view, rows) for view in views)
 
 
 def _cuts_cheaply(view: View, axis: int) -> bool:

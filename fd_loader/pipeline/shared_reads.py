@@ -14,7 +14,7 @@ from fd_loader.pipeline.pieces import storage_order
 from fd_loader.storage.blob import Blob
 from fd_loader.tensor.lazy import LazyTensor, View, with_inputs
 
-_MOST_HELD = 128 * MiB  # a span that does not fit within this is read again for each of its tensors
+_MOST_HELD = 128 * MiB  # each tensor reads its own rows of a span that finds no room within this
 
 
 class Span(NamedTuple):
@@ -68,13 +68,14 @@ def _requested(view: View, gap_size: int) -> int:
     return run * runs
 
 
-class _Held:
+class Held:
     """A span's bytes, from the first request for any of them until its views have all been filled."""
 
     def __init__(self, span: Span) -> None:
         self.start, self.stop = span.start, span.stop
         self.bytes_left = sum(view.stored_bytes for _, view in span.views)
         self.data: Array | None = None
+        self.begun = False
         self.locks: dict[int, threading.Lock] = {}
         self.chunks_read: set[int] = set()
 
@@ -84,17 +85,21 @@ class SharedReads:
         self._allocator = allocator
         self._lock = threading.Lock()
         self._room = _MOST_HELD
-        self.spans: dict[Blob, list[_Held]] = {}
+        self.spans: dict[Blob, list[Held]] = {}
         for span in spans:
             # The parts of one tensor share their requests anyway, and long gaps are not worth reading.
             if len({number for number, _ in span.views}) > 1 and span.bytes_read() == span.stop - span.start:
-                self.spans.setdefault(span.blob, []).append(_Held(span))
+                self.spans.setdefault(span.blob, []).append(Held(span))
 
-    def get(self, blob: Blob, view: View, read: Callable[[Blob, int, Array], None]) -> Array | None:
-        """The view's stored elements, if they lie in a span that is held. Whoever first needs a chunk reads it."""
+    def find(self, blob: Blob, view: View) -> Held | None:
+        """The span that several tensors share, and in which this view lies."""
         following = bisect_right(candidates := self.spans[blob], view.offset, key=lambda held: held.start)
         held = candidates[following - 1]
-        if not following or view.offset + view.extent > held.stop or (data := self._use(held, view)) is None:
+        return held if following and view.offset + view.extent <= held.stop else None
+
+    def get(self, blob: Blob, held: Held, view: View, read: Callable[[Blob, int, Array], None]) -> Array | None:
+        """The view's stored elements, unless its span has found no room. Whoever first needs a chunk reads it."""
+        if (data := self._use(held, view)) is None:
             return None
         start, step = view.offset - held.start, blob.request_size
         for chunk in range(start - start % step, start + view.extent, step):
@@ -104,12 +109,12 @@ class SharedReads:
                     held.chunks_read.add(chunk)
         return view.over(data, held.start)
 
-    def _use(self, held: _Held, view: View) -> Array | None:
+    def _use(self, held: Held, view: View) -> Array | None:
         with self._lock:
-            if held.data is None and held.bytes_left > 0 and held.stop - held.start <= self._room:
+            if not held.begun and held.stop - held.start <= self._room:
                 held.data = self._allocator.pages(held.stop - held.start)
                 self._room -= len(held.data)
-            data = held.data
+            data, held.begun = held.data, True
             held.bytes_left -= view.stored_bytes
             if held.bytes_left <= 0 and data is not None:
                 held.data = None

@@ -17,8 +17,9 @@ from fd_loader.checkpoint.order import in_order
 from fd_loader.errors import LoaderError
 from fd_loader.host.memory import Array, MiB
 from fd_loader.loading import paddle_tensors
-from fd_loader.loading.targets import Job, match
+from fd_loader.loading.targets import match
 from fd_loader.pipeline.filler import Filler
+from fd_loader.pipeline.windows import Job
 from fd_loader.plugin import machete
 from fd_loader.plugin.probe import check_copies, check_quantizers
 from fd_loader.plugin.settings import setting

@@ -17,7 +17,7 @@ from fd_loader.checkpoint.writing import SlabObserver
 from fd_loader.errors import LoaderError, WriteError, logger
 from fd_loader.host.progress import Advance
 from fd_loader.loading.filling import fill_from_writer
-from fd_loader.loading.targets import Job
+from fd_loader.pipeline.windows import Job
 from fd_loader.placement import Placement
 from fd_loader.plugin.engine import as_packed_here, engine_name
 from fd_loader.plugin.live_parameters import MLA_DERIVED, snapshot

@@ -51,6 +51,10 @@ class Reader(ABC):
         """Fill several contiguous arrays in turn with one request, or give False to have them copied from a buffer."""
         return False
 
+    def read_rows(self, blob: Any, offset: int, out: Array, row: int, stride: int) -> None:
+        """As `read_into`, where only `row` bytes of each `stride` are wanted now, and the whole range again later."""
+        self.read_into(blob, offset, out)
+
     def watch(self, blob: Any) -> None:  # noqa: B027
         """Note that this blob is about to be read."""
 

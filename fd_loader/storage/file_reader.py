@@ -30,6 +30,8 @@ from fd_loader.storage.speedometer import Speedometer
 
 _DIRECT_FROM = 128 << 10
 _CACHED_READ = 30e-6  # seconds; no network is this quick
+_SHORTEST_ROW = 1 << 10  # a request takes as long as copying a few times this
+_ADVISED = 128 << 10  # the kernel may ignore the rest of a longer range
 _ZERO_STRIDE = 32 << 10
 _MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
 _BOUNCE = 1 << 20  # the most that FUSE takes as one request; sixteen in flight stay in the CPU's cache
@@ -125,6 +127,26 @@ class FileReader(Reader):
             _notice_zeros(file, start, out)
             start += out.nbytes
         return True
+
+    def read_rows(self, file: Snapshot, offset: int, out: Array, row: int, stride: int) -> None:
+        """The page cache holds the range meanwhile, so that storage delivers it once."""
+        if self._routes.io == "direct":
+            return self.read_into(file, offset, out)
+        row, stride = (row, stride) if _SHORTEST_ROW <= row < stride else (len(out), len(out))
+        rows = np.ndarray(((len(out) - row) // stride + 1, row), np.uint8, out, 0, (stride, 1))
+        with os_errors("read", file.path, offset):
+            handle = self._recent.get(file) or self._open(file)
+            self.waits = waits = not handle.is_cached(offset, len(out))
+            for start in range(0, len(out), _ADVISED) if waits else ():
+                os.posix_fadvise(handle.buffered, offset + start, _ADVISED, os.POSIX_FADV_WILLNEED)
+            for number, each in enumerate(rows):
+                _read_buffered(handle.buffered, file, offset + number * stride, each)
+        self._routes.taken["buffered"] += rows.size
+        if len(rows) == 1:
+            _notice_zeros(file, offset, out)
+        elif file.check_zeros:
+            for blank in np.flatnonzero(~rows[:, :_SHORTEST_ROW].any(axis=1)).tolist():
+                file.check_zeros(offset + blank * stride)
 
     def watch(self, file: Snapshot) -> None:
         self._guard.watch(file)

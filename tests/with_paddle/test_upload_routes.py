@@ -1,14 +1,17 @@
 """Which route Paddle's tensors take to a device."""
 
 import sys
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from checkpoints import watch_reads
 from late_driver import LateDriver, differing, saved
 
 import fd_loader as fd
 from fd_loader.loading import filling, paddle_side
+from fd_loader.pipeline import pieces
 
 
 @pytest.fixture
@@ -122,3 +125,24 @@ def test_saving_from_a_device_downloads_each_byte_once(monkeypatch, as_if_on_gpu
     monkeypatch.setattr(paddle.Tensor, "numpy", numpy)
     assert live_parameters.snapshot(model, None)["w"].numpy().tobytes() == (array.T if turned else array).tobytes()
     assert len(fetched) == 8 and sum(fetched) < 1.5 * array.nbytes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "views"), [*product(["bfloat16", "float16", "float32", "int8"], [True, False]), ("float8_e4m3fn", True)]
+)
+def test_a_large_transposed_matrix_reaches_a_device_by_columns(
+    tmp_path, monkeypatch, request, as_if_on_gpu, dtype, views
+):
+    import paddle
+
+    array = np.random.default_rng(0).integers(-8, 8, (2, 301, 70)).astype(dtype)
+    fd.save({"w": array}, tmp_path, progress=False)
+    monkeypatch.setattr(filling, "_SLAB", 1000)
+    monkeypatch.setattr(pieces, "PANEL", 8000)
+    target, reads = paddle_side().from_numpy(found := np.zeros((2, 70, 301), dtype)), watch_reads(monkeypatch)
+    target.stop_gradient = False
+    request.addfinalizer(lambda: paddle.set_flags({"FLAGS_use_stride_kernel": True}))
+    paddle.set_flags({"FLAGS_use_stride_kernel": views})
+    fd.load_into({"w": target}, {"w": fd.open_checkpoint(tmp_path)["w"].transpose()}, upload="paddle")
+    assert found.tobytes() == array.swapaxes(1, 2).tobytes()
+    assert sum(read.size for read in reads) == array.nbytes

@@ -26,7 +26,7 @@ from fd_loader.loading.gpu.driver import CudaDriver
 from fd_loader.loading.gpu.ring import upload
 from fd_loader.pipeline.executor import Pipeline
 from fd_loader.pipeline.filler import Filler
-from fd_loader.pipeline.pieces import located_slabs
+from fd_loader.pipeline.windows import windows
 
 DEVICE = "cuda:0"
 BLOCKING, READ, BUS = "blocking copies", "our read alone", "a pinned copy alone"
@@ -106,7 +106,6 @@ def _ring(planner: Planner) -> Tensors:
     outs = _destinations(tensors := planner())
     transfers = [(name, tensor, outs[name].data_ptr()) for name, tensor in tensors.items()]
     with Filler() as filler:
-        filler.expect(tensors.values())
         upload(transfers, CudaDriver(0), torch.cuda.current_stream(DEVICE).cuda_stream, filler)
     return outs
 
@@ -114,16 +113,18 @@ def _ring(planner: Planner) -> Tensors:
 def _blocking(planner: Planner) -> Tensors:
     """What `upload="paddle"` does, with torch's copy for Paddle's."""
     outs = _destinations(tensors := planner())
-    parts = (
-        (outs[name][offset : offset + slab.nbytes], slab)
-        for name, tensor in tensors.items()
-        for offset, slab in located_slabs(tensor, 32 << 20)
-    )
+    parts = [(each, each.tensor) for each in windows([(n, t, outs[n]) for n, t in tensors.items()], 32 << 20)]
     with Filler() as filler:
-        filler.expect(tensors.values())
+        filler.expect(tensor for _, tensor in parts)
         for batch in Pipeline(parts, filler).in_order():
-            for out, array in zip(batch.keys, batch.arrays, strict=True):
-                out.copy_(torch.from_numpy(raw(array)))
+            for window, array in zip(batch.keys, batch.arrays, strict=True):
+                (_, whole, out), data = window.job, torch.from_numpy(raw(array))
+                if window.is_contiguous:
+                    out[window.offset : window.offset + array.nbytes].copy_(data)
+                else:
+                    pitch, width = (each.shape[-1] * array.itemsize for each in (whole, array))
+                    block = data.to(DEVICE).view(-1, width)
+                    out.as_strided(block.shape, (pitch, 1), window.offset).copy_(block)
     return outs
 
 

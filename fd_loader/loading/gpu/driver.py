@@ -49,6 +49,14 @@ class CudaDriver:
         """Queue a copy to the device. It may read `source` at any time until it is waited for."""
         self._call("cuMemcpyHtoDAsync", destination, source, size, stream)
 
+    def copy_rows(self, destination: int, pitch: int, source: int, width: int, rows: int, stream: int) -> None:
+        """As `copy`, for rows of `width` bytes that are to lie `pitch` bytes apart."""
+        copy, kinds = self._api.CUDA_MEMCPY2D(), self._api.CUmemorytype
+        copy.srcMemoryType, copy.srcHost, copy.srcPitch = kinds.CU_MEMORYTYPE_HOST, source, width
+        copy.dstMemoryType, copy.dstDevice, copy.dstPitch = kinds.CU_MEMORYTYPE_DEVICE, destination, pitch
+        copy.WidthInBytes, copy.Height = width, rows
+        self._call("cuMemcpy2DAsync", copy, stream)
+
     @contextmanager
     def event(self) -> Iterator[Event]:
         flags = self._api.CUevent_flags  # waiting sleeps instead of spinning on a core that a reader could use

@@ -21,7 +21,8 @@ from fd_loader.host.progress import Advance
 from fd_loader.loading.gpu.driver import CudaDriver, CudaError, Event
 from fd_loader.pipeline.executor import Batch, Pipeline
 from fd_loader.pipeline.filler import Filler
-from fd_loader.pipeline.pieces import PIECE, located_slabs
+from fd_loader.pipeline.pieces import PIECE
+from fd_loader.pipeline.windows import Job, Window, windows
 from fd_loader.tensor.lazy import LazyTensor
 
 READ_AHEAD = 64 * MiB
@@ -30,14 +31,9 @@ READ_AHEAD = 64 * MiB
 _ALIGNMENT = 64
 _FAULTS = (LoaderError, MemoryError, OSError, KeyboardInterrupt)
 
-Transfer = tuple[str, LazyTensor, int]
-"""A name, its tensor, and the address of its contiguous destination on the device."""
-
-_Target = tuple[str, int]
-
 
 def upload(
-    transfers: Sequence[Transfer],
+    jobs: Sequence[Job],
     driver: CudaDriver,
     stream: int,
     filler: Filler,
@@ -46,15 +42,14 @@ def upload(
     advance: Advance = lambda count: None,
     read_ahead: int = READ_AHEAD,
 ) -> None:
-    """Fill device memory in order with the stream's other work. When this returns or raises, no copy is pending."""
-    parts = [
-        ((name, pointer + offset), slab)
-        for name, tensor, pointer in transfers
-        if tensor.nbytes
-        for offset, slab in located_slabs(tensor, min(PIECE, read_ahead // 4))
-    ]
+    """Fill device memory in order with the stream's other work. When this returns or raises, no copy is pending.
+
+    A job's destination is the address of contiguous memory on the device.
+    """
+    parts = [(each, each.tensor) for each in windows(jobs, min(PIECE, read_ahead // 4)) if each.tensor.nbytes]
     if not parts:
         return
+    filler.expect(tensor for _, tensor in parts)
     with ExitStack() as resources:
         with _blaming([parts[0][0]]):
             ring = _Ring([slab.nbytes for _, slab in parts], read_ahead, filler)
@@ -81,7 +76,7 @@ class _Ring:
         self.reading = max(read_ahead, 2 * largest)
         self.copying = self.reading // 2
         padding = sum(-size % _ALIGNMENT for size in sizes)
-        self.admitted: deque[Batch[_Target]] = deque()
+        self.admitted: deque[Batch[Window]] = deque()
         # Our own pages rather than the driver's: they stay mapped for as long as any array refers to them.
         self._memory = filler.allocator.pages(min(sum(sizes), self.reading + self.copying + largest) + padding)
         self._next = 0
@@ -96,7 +91,7 @@ class _Ring:
                 raise CudaError(f"pinning {len(self._memory)} bytes: {error}; {way_out}") from error
             yield
 
-    def allocate(self, batch: Batch[_Target]) -> list[Array]:
+    def allocate(self, batch: Batch[Window]) -> list[Array]:
         self.admitted.append(batch)
         return [self._take(tensor) for tensor in batch.tensors]
 
@@ -110,7 +105,7 @@ class _Ring:
 @dataclass(frozen=True)
 class _Pending:
     event: Event
-    targets: Sequence[_Target]
+    targets: Sequence[Window]
     nbytes: int
 
 
@@ -126,10 +121,10 @@ class _Copies:
         self._events = ExitStack()
         self._spare: list[Event] = []
 
-    def queue(self, batch: Batch[_Target]) -> None:
+    def queue(self, batch: Batch[Window]) -> None:
         for target, array in zip(batch.keys, batch.arrays, strict=True):
             try:
-                self._driver.copy(target[1], address(array), array.nbytes, self._stream)
+                self._copy(target, array)
             except _FAULTS as error:
                 raise _failure([target], error) from error
         with _blaming(batch.keys):
@@ -137,6 +132,15 @@ class _Copies:
             self._driver.record(event, self._stream)
         self._pending.append(_Pending(event, batch.keys, batch.nbytes))
         self._nbytes += batch.nbytes
+
+    def _copy(self, window: Window, array: Array) -> None:
+        _, whole, start = window.job
+        if window.is_contiguous:
+            self._driver.copy(start + window.offset, address(array), array.nbytes, self._stream)
+        else:
+            pitch, width = (each.shape[-1] * array.itemsize for each in (whole, window.tensor))
+            rows = array.nbytes // width
+            self._driver.copy_rows(start + window.offset, pitch, address(array), width, rows, self._stream)
 
     def settle(self, limit: int) -> None:
         """Wait until at most `limit` bytes are still to be copied."""
@@ -154,8 +158,8 @@ class _Copies:
 
 
 def _explained(
-    batches: Iterator[Batch[_Target]], admitted: deque[Batch[_Target]], filler: Filler
-) -> Iterator[Batch[_Target]]:
+    batches: Iterator[Batch[Window]], admitted: deque[Batch[Window]], filler: Filler
+) -> Iterator[Batch[Window]]:
     """The pipeline's batches, with its failures, which name only a file, traced to a tensor."""
     try:
         for batch in batches:
@@ -171,7 +175,7 @@ def _explained(
         raise _failure(_unreadable(failed, filler) if several else failed.keys, error) from error
 
 
-def _unreadable(batch: Batch[_Target], filler: Filler) -> Sequence[_Target]:
+def _unreadable(batch: Batch[Window], filler: Filler) -> Sequence[Window]:
     """Small tensors are read together, so only reading them apart tells which is at fault."""
     for target, tensor in zip(batch.keys, batch.tensors, strict=True):
         try:
@@ -182,15 +186,15 @@ def _unreadable(batch: Batch[_Target], filler: Filler) -> Sequence[_Target]:
 
 
 @contextmanager
-def _blaming(targets: Sequence[_Target]) -> Iterator[None]:
+def _blaming(targets: Sequence[Window]) -> Iterator[None]:
     try:
         yield
     except _FAULTS as error:
         raise _failure(targets, error) from error
 
 
-def _failure(targets: Sequence[_Target], error: BaseException) -> BaseException:
-    names = listing(dict.fromkeys(name for name, _ in targets))
+def _failure(targets: Sequence[Window], error: BaseException) -> BaseException:
+    names = listing(dict.fromkeys(window.job[0] for window in targets))
     if isinstance(error, KeyboardInterrupt):
         return KeyboardInterrupt(f"interrupted while uploading {printable(names)}")
     return LoaderError(f"cannot upload {names}: {str(error) or 'out of host memory'}")
