@@ -144,3 +144,18 @@ convert(np.ones((1, 3), np.float32), out)
 assert out.all()
 """
     run(script)
+
+
+def test_kernels_that_are_on_disk_load_without_numbas_compiler(tmp_path):
+    script = """
+import sys, zlib, numpy as np
+from fd_loader.quantize.methods import quantized
+from fd_loader.tensor.lazy import from_array
+matrix = from_array(np.arange(128 * 128, dtype="f2").reshape(128, 128) % 97)
+parts = [quantized("", matrix, method) for method in ("wint8", "block_wise_fp8")]
+made = zlib.crc32(b"".join(t.numpy().tobytes() for each in parts for t in each.values()))
+print("numba.np.linalg" in sys.modules, made)
+"""
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    first, second = (subprocess.check_output([sys.executable, "-c", script], env=env, text=True).split() for _ in "12")
+    assert (first[0], second) == ("True", ["False", first[1]])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -15,7 +16,8 @@ from fd_loader.host.memory import Array
 from fd_loader.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from fd_loader.tensor.lazy import View
 
-_KERNELS_FROM = 1 << 15  # elements of a matrix; small models never pay for importing Numba
+_KERNELS_FROM = 1 << 15  # elements of a matrix
+_left_to_numpy = 1 << 23  # elements; NumPy is through with these long before Numba would be imported
 _CONVERTIBLE = (BFLOAT16, FLOAT16, FLOAT32)
 
 
@@ -54,6 +56,10 @@ def _copy_with_kernels(source: Array, out: Array) -> bool:
     if out.shape[-2] * out.shape[-1] < _KERNELS_FROM // 8:
         return False
 
+    global _left_to_numpy
+    _left_to_numpy -= out.size
+    if _left_to_numpy > 0 and "numba" not in sys.modules:
+        return False
     kernels = compiled("matrix_copies")
     for index in np.ndindex(out.shape[:-2]):
         matrix, window = source[index], out[index]

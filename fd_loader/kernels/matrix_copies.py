@@ -5,6 +5,7 @@ Arrays are 2-D with a contiguous last axis and any row stride. `source` and `out
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from fd_loader.kernels.simd.floats import floats, overflows
 from fd_loader.kernels.simd.matrices import LINE, Bits8, Bits16, Bits32, Matrix
 from fd_loader.kernels.simd.vectors import Vector
 
+_STREAMED_FROM = 1 << 20  # bytes; a larger result would not stay in the core's cache anyway
+_RUN = 8  # cache lines
 _CONVERT_LANES = 32
 _BY_ITEMSIZE: dict[int, type[Matrix]] = {1: Bits8, 2: Bits16, 4: Bits32}
 
@@ -30,7 +33,13 @@ def transpose(source: NDArray[Any], out: NDArray[Any]) -> None:
     if items is None or min(source.shape) < side:
         out[...] = source.T
         return
-    _transpose(items.of(source), items.of(out), side)
+    window = items.of(out)
+    in_lines = not (window.address % LINE or window.stride % LINE or window.columns % side)
+    if in_lines and out.nbytes >= _STREAMED_FROM:
+        strip = np.empty((side, (_RUN + 1) * side), out.dtype)  # a spare line spreads its rows over the cache's sets
+        _transpose_lines(items.of(source), window, items.of(strip))
+    else:
+        _transpose(items.of(source), window, side)
 
 
 def convert(source: NDArray[Any], out: NDArray[Any]) -> bool:
@@ -56,7 +65,27 @@ def _transpose(source: Matrix, out: Matrix, side: int) -> None:
         column = min(max(left, 0), source.columns - side)
         for top in range(_line_start(out, side), source.rows, side):
             row = min(max(top, 0), source.rows - side)
-            _transpose_tile(source, row, column, out)
+            _transpose_tile(source, row, column, out, column, row)
+
+
+@kernel
+def _transpose_lines(source: Matrix, out: Matrix, strip: Matrix) -> None:
+    """For an `out` of whole cache lines, which need not be read before they are written.
+
+    Memory takes single lines at a third of its speed when they lie a power of two apart, as the rows of weights do.
+    So a run of tiles is gathered in `strip`, and written row by row.
+    """
+    side = strip.rows
+    for left in range(_line_start(source, side), source.columns, side):
+        column = min(max(left, 0), source.columns - side)
+        for top in range(0, source.rows, _RUN * side):
+            height = min(_RUN * side, source.rows - top)
+            for step in range(0, height, side):
+                _transpose_tile(source, top + step, column, strip, 0, step)
+            for index in range(side):
+                for step in range(0, height, side):
+                    _stream_line(strip, index, step, out, column + index, top + step)
+    _fence(out)
 
 
 @kernel
@@ -66,8 +95,21 @@ def _line_start(matrix: Matrix, side: int) -> int:
 
 
 @inline()
-def _transpose_tile(source: Matrix, row: Vector, column: Vector, out: Matrix) -> None:
-    """A square whose rows are a cache line long."""
+def _transpose_tile(source: Matrix, row: Vector, column: Vector, out: Matrix, top: Vector, left: Vector) -> None:
+    for index, line in _transposed_tile(source, row, column):
+        out.store(top + index, left, line)
+
+
+@inline()
+def _stream_line(source: Matrix, row: Vector, column: Vector, out: Matrix, top: Vector, left: Vector) -> None:
+    out.stream(top, left, source.load(row, column, LINE // source.storage.itemsize))
+
+
+_fence = inline()(Matrix.fence)
+
+
+def _transposed_tile(source: Matrix, row: Vector, column: Vector) -> Iterator[tuple[int, Vector]]:
+    """The numbered columns of a square whose rows are a cache line long."""
     # A tile is 4 by 4 squares with rows of 16 bytes. Shuffles within 16 bytes are cheap on every CPU, so each square
     # is transposed where it is, and then the squares' rows move whole.
     side = LINE // source.storage.itemsize
@@ -81,7 +123,7 @@ def _transpose_tile(source: Matrix, row: Vector, column: Vector, out: Matrix) ->
     ]
     for index in range(square):
         for band, line in enumerate(_zip_rounds([lines[index] for lines in bands], zip_squares)):
-            out.store(column + (band * square + index), row, line)
+            yield band * square + index, line
 
 
 def _zip_rounds(lines: list[Vector], halves: NDArray[Any]) -> list[Vector]:

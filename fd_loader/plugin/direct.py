@@ -8,10 +8,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fd_loader.cache.rank_cache import RankCache
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError
 from fd_loader.host.cores import usable_cores
+from fd_loader.host.memory import Allocator
+from fd_loader.kernels.copying import compiled
 from fd_loader.layouts import fastdeploy
 from fd_loader.placement import Placement
 from fd_loader.plugin import probe
@@ -20,11 +24,11 @@ from fd_loader.plugin.live_parameters import MisfitError
 from fd_loader.plugin.settings import is_prequantized, recipe_of, route_wanted, setting
 from fd_loader.quantize.recipe import Recipe
 from fd_loader.tensor.dtypes import FP8
-from fd_loader.tensor.lazy import LazyTensor, from_array
+from fd_loader.tensor.lazy import LazyTensor
 
 # Bytes of bfloat16 a second: the least that one core reads and quantizes, and a rank's stock loader on a GPU.
 _CORE_SPEED, _STOCK_SPEED = 1.5e9, 3e9
-_KERNELS_FROM = 64 << 20  # bytes; a smaller model may never need Numba
+_KERNELS_FROM = 16 << 20  # bytes of a transposed tensor
 
 
 class Parameters(NamedTuple):
@@ -45,13 +49,14 @@ def plan(fd_config: Any, checkpoint: Checkpoint, placement: Placement, cache: Ra
     if cache and cache.unconfirmed:
         raise LoaderError("a cache entry is to be compared with what they make")
     recipe = cache.identity.recipe if cache else recipe_of(fd_config, checkpoint.config)
-    if wanted == "auto" and (recipe.dense or recipe.experts) and not is_prequantized(fd_config):
+    quantizes = (recipe.dense or recipe.experts) and not is_prequantized(fd_config)
+    if wanted == "auto" and quantizes:
         _check_cores()
     if cache:
         tensors = cache.identity.planned
     else:
         tensors = fastdeploy.tensors(fastdeploy.share_for(checkpoint, placement, recipe), recipe)
-    if sum(tensor.nbytes for tensor in tensors.values()) >= _KERNELS_FROM:
+    if quantizes or any(map(_is_transposed, tensors.values())):
         threading.Thread(target=_load_kernels, args=[recipe], name="fd_loader kernels").start()
     return Parameters(recipe, tensors)
 
@@ -74,9 +79,14 @@ def _check_cores() -> None:
         raise LoaderError(f"this rank has {cores:.2g} of the {_STOCK_SPEED / _CORE_SPEED:g} cores that outpace a GPU")
 
 
+def _is_transposed(tensor: LazyTensor) -> bool:
+    return tensor.nbytes >= _KERNELS_FROM and next(tensor.views()).strides[-1] > tensor.dtype.itemsize
+
+
 def _load_kernels(recipe: Recipe) -> None:
     """Import Numba and load what it has compiled, while the calling thread builds the model."""
     with suppress(Exception):  # the load meets the same fault, and reports it
-        from_array(probe.probe_matrices(recipe.dtype)[0]).transpose().numpy()
+        square = np.zeros((1024, 1024), np.uint16)
+        compiled("matrix_copies").transpose(square, Allocator().empty(square.shape, square.dtype))
         for method in filter(None, {recipe.dense, recipe.experts}):
             probe.ours(method, recipe.dtype)

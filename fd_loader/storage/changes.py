@@ -7,6 +7,7 @@ Before one, no bytes can have been mixed, so an equal size, modification time an
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import os
 import struct
@@ -129,7 +130,7 @@ class Inotify:
         self._descriptor = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self._watches: dict[Path, int] = {}
         self._events: defaultdict[int, int] = defaultdict(int)
-        self.close = weakref.finalize(self, _close, self._descriptor, self._watches, os.getpid())
+        self.close = weakref.finalize(self, _close, self._descriptor)
         self.close.atexit = False
 
     def add(self, file: Path) -> None:
@@ -149,9 +150,13 @@ class Inotify:
         return _LOST not in self._events and self._events[self._watches[file]] == _ATTRIB
 
 
-def _close(descriptor: int, watches: dict[Path, int], owner: int) -> None:
-    """Closing with watches left makes the kernel wait for some 10 ms. A forked child shares its parent's."""
-    for watch in watches.values() if os.getpid() == owner else ():
-        _libc.inotify_rm_watch(descriptor, watch)
-    if descriptor >= 0:
-        os.close(descriptor)
+def _close(descriptor: int) -> None:
+    """The kernel frees the number at once, and then makes whoever closed it wait some 10 ms. A thread does that."""
+    with suppress(OSError):  # it was never opened, or is closed now
+        inode, deadline = os.fstat(descriptor).st_ino, time.monotonic() + _EVENT_DELAY
+        try:
+            _thread.start_new_thread(os.close, (descriptor,))
+        except RuntimeError:  # the system allows no more
+            return os.close(descriptor)
+        while os.fstat(descriptor).st_ino == inode and time.monotonic() < deadline:
+            time.sleep(0)

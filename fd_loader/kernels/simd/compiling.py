@@ -16,6 +16,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from fd_loader.host.forks import postponing_forks
@@ -32,8 +33,10 @@ class _OptionalCache(FunctionCache):  # type: ignore[misc]
     """Numba's own lets a full disk or a damaged entry fail the call, although compiling would serve."""
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba's would first import all that a compilation needs, which takes half a second."""
         try:
-            return super().load_overload(signature, context)
+            rtsys.initialize(context)
+            return self._load_overload(signature, context)
         except Exception:  # unpickling raises almost anything
             with suppress(OSError):
                 self.flush()

@@ -87,6 +87,15 @@ class Matrix(_Window):
             with whole:
                 builder.store(bits.value, pointer, align=1)
 
+    def stream(self, row: Vector, column: Vector, values: Vector) -> None:
+        """Store a whole, aligned line without fetching it into the cache first. Other cores see it after a `fence`."""
+        builder, bits = row.builder, self.encode(values)
+        store = builder.store(bits.value, self._pointer(row, column, bits.value.type), align=LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([cgutils.int32_t(1)]))
+
+    def fence(self) -> None:
+        self.address.builder.fence("seq_cst")
+
     def _pointer(self, row: Vector, column: Vector, kind: ir.Type) -> ir.Value:
         address = self.address + row * self.stride + column * self.storage.itemsize
         return row.builder.inttoptr(address.value, kind.as_pointer())
