@@ -25,7 +25,7 @@ def dawdle():
 """
 CAST = """
 def cast():
-    matrix = np.arange(1 << 16, dtype="f4").reshape(256, 256) / 64
+    matrix = np.resize(np.arange(1 << 16, dtype="f4") / 64, (4096, 2304))
     assert np.array_equal(fd.Weights(dict(w=matrix), dtype="float16").tensor("w").numpy(), matrix.astype("f2"))
 
 threading.Thread(target=cast).start()

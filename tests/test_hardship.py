@@ -182,7 +182,7 @@ import errno, os, tempfile, numpy as np, fd_loader as fd
 def refuse(*arguments, **options):
     raise OSError(errno.EROFS, "cannot write")
 {hardship}
-matrix = np.arange(1 << 16, dtype="f4").reshape(256, 256) / 64
+matrix = np.resize(np.arange(1 << 16, dtype="f4") / 64, (4096, 2304))
 assert np.array_equal(fd.Weights(dict(w=matrix), dtype="float16").tensor("w").numpy(), matrix.astype("f2"))
 """
 

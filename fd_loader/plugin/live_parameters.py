@@ -21,14 +21,16 @@ from fd_loader.loading.targets import match
 from fd_loader.pipeline.filler import Filler
 from fd_loader.pipeline.windows import Job
 from fd_loader.plugin import machete
+from fd_loader.plugin.feed import TESTED_CLASSES
 from fd_loader.plugin.probe import check_copies, check_quantizers
-from fd_loader.plugin.settings import setting
+from fd_loader.plugin.settings import is_prequantized, setting
 from fd_loader.quantize.recipe import Recipe
 from fd_loader.tensor.lazy import LazyTensor, compute, concat, from_array
 
 MLA_DERIVED = ("k_b_proj_weight", "v_b_proj_weight")
 """What MLA derives from the unquantized `kv_b_proj`, and keeps as plain attributes."""
 
+_HEAD = "lm_head.linear.weight"
 _DOWNLOAD = 32 * MiB
 
 
@@ -87,11 +89,44 @@ def restoring(
             check_quantizers(model, recipe)
     except LoaderError as error:
         raise MisfitError(str(error)) from error
-    yield jobs
+    embedding = _tied_embedding(model, targets)
+    yield [job for job in jobs if embedding is None or job[0] != _HEAD]
+    with paddle.no_grad():
+        if embedding is not None:
+            targets[_HEAD].set_value(embedding.transpose([1, 0]).astype(targets[_HEAD].dtype))
+        for layer in mla.values():
+            _derive_again(layer, fd_config)
     for name, layer in plain.items():
         packed = machete.prepacked(targets[name], layer, tensors[f"{name}_scale"].dtype.name)
         paddle_tensors.lend(packed.reshape(layer.weight.shape).contiguous(), layer.weight)
         paddle_tensors.vacate(targets[name])
+    if fd_config.quant_config is not None and not is_prequantized(fd_config):
+        for layer in model.sublayers():
+            _describe_source(layer)
+
+
+def _tied_embedding(model: Any, parameters: Mapping[str, Any]) -> Any:
+    """What the model's own loading would copy to its head, strides and all. None if it has a head of its own."""
+    if type(model).__name__ in TESTED_CLASSES and setting(model, "tie_word_embeddings") and _HEAD in parameters:
+        return next(each for name, each in parameters.items() if name.endswith("embed_tokens.embeddings.weight"))
+    return None
+
+
+def _derive_again(layer: Any, fd_config: Any) -> None:
+    """Join MLA's two tensors into the matrix that they came from, for the layer to take its own views of that."""
+    keys, values = (getattr(layer, name) for name in MLA_DERIVED)
+    matrix = paddle.concat([keys.transpose([2, 0, 1]), values.transpose([1, 0, 2])], 2).flatten(1)
+    layer.kv_b_proj = paddle.nn.Layer()
+    layer.kv_b_proj.weight = matrix.T if fd_config.model_config.model_format == "torch" else matrix
+    layer.process_weights_after_loading()
+
+
+def _describe_source(layer: Any) -> None:
+    """A layer that quantizes as it loads goes on describing the weight that it was given."""
+    if setting(layer, "quant_method.quant_config.is_checkpoint_bf16") is False:
+        layer.quant_method.quant_config.is_checkpoint_bf16 = True
+    if hasattr(layer, "weight_shape") and setting(layer, "quant_method.quant_config"):
+        layer.weight_shape, layer.weight_dtype = [layer.input_size, layer.output_size], layer._dtype
 
 
 def built_by(entry: Entry) -> Recipe | None:

@@ -7,7 +7,6 @@ Before one, no bytes can have been mixed, so an equal size, modification time an
 
 from __future__ import annotations
 
-import _thread
 import ctypes
 import os
 import struct
@@ -151,12 +150,11 @@ class Inotify:
 
 
 def _close(descriptor: int) -> None:
-    """The kernel frees the number at once, and then makes whoever closed it wait some 10 ms. A thread does that."""
-    with suppress(OSError):  # it was never opened, or is closed now
-        inode, deadline = os.fstat(descriptor).st_ino, time.monotonic() + _EVENT_DELAY
-        try:
-            _thread.start_new_thread(os.close, (descriptor,))
-        except RuntimeError:  # the system allows no more
+    """The kernel frees the number at once, and then keeps whoever closed it for some 10 ms. A bare thread does that."""
+    with suppress(OSError):  # it was never opened, or is closed by now
+        inode, deadline, thread = os.fstat(descriptor).st_ino, time.monotonic() + _EVENT_DELAY, ctypes.c_void_p()
+        if _libc.pthread_create(ctypes.byref(thread), None, _libc.close, ctypes.c_void_p(descriptor)):
             return os.close(descriptor)
+        _libc.pthread_detach(thread)
         while os.fstat(descriptor).st_ino == inode and time.monotonic() < deadline:
             time.sleep(0)

@@ -146,9 +146,7 @@ def test_recorded_run(recorded, tmp_path, monkeypatch, cache_status, caplog, nam
 def state_of(value, path, found, seen):
     """Every tensor and plain attribute that can be reached from a model, by its path."""
     if isinstance(value, paddle.Tensor):
-        # The stock loader leaves a tied head and MLA's buffers with the strides of what they were made from.
-        strides = None if "lm_head" in path or "_buffers" in path else value.strides
-        found[path] = (value.shape, value.dtype, strides, hash(cpu_host.raw_bytes(value)))
+        found[path] = (value.shape, value.dtype, value.strides, hash(cpu_host.raw_bytes(value)))
     elif isinstance(value, int | float | str | None):
         found[path] = value
     elif id(value) not in seen and (isinstance(value, paddle.nn.Layer) or not callable(value)):
@@ -171,10 +169,10 @@ def test_the_whole_model_is_the_same_by_the_direct_route(
         theirs = state_of(cpu_host.load(recorded(name), quantization=quantization, tp=2, rank=1), "", {}, set())
     ours = state_of(cpu_host.load(recorded(name), quantization=quantization, tp=2, rank=1), "", {}, set())
     assert route(caplog) == "direct"
-    # These say how a layer's parameters were declared, which differs in the same way on a hit in FastDeploy's cache.
-    declared = re.compile(r"\.(weight_shape\.\d|weight_dtype|quant_method\.quant_config\.is_checkpoint_bf16)$")
-    differing = [path for path in theirs.keys() | ours.keys() if theirs.get(path) != ours.get(path)]
-    assert [path for path in differing if not (quantization and declared.search(path))] == []
+    # The experts' method notes the type of their codes when it declares them, and the stock loader skips that step.
+    pairs = {p: (theirs.get(p), ours.get(p)) for p in theirs | ours if not p.endswith("quant_method.weight_dtype")}
+    differing = [f"{path}: {pair}" for path, pair in sorted(pairs.items()) if pair[0] != pair[1]]
+    assert not differing, "\n".join(differing)
 
 
 @pytest.mark.parametrize("quantization", ["wint8", "wint4"])

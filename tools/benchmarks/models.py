@@ -98,16 +98,9 @@ def qwen3_moe(workspace: Workspace, name: str = "qwen3-moe", shards: int | None 
         "attention_bias": False,
         **changes,
     }
-    hidden, inner, q, kv = _widths(config)
-    layer = {
-        "self_attn.q_proj": (q, hidden),
-        "self_attn.k_proj": (kv, hidden),
-        "self_attn.v_proj": (kv, hidden),
-        "self_attn.o_proj": (hidden, q),
-        "self_attn.q_norm": (config["head_dim"],),
-        "self_attn.k_norm": (config["head_dim"],),
-        "mlp.gate": (config["num_experts"], hidden),
-    }
+    hidden, inner, *_ = _widths(config)
+    layer = {f"self_attn.{name}": shape for name, shape in _attention(config, fused=False).items()}
+    layer["mlp.gate"] = (config["num_experts"], hidden)
     for expert in range(config["num_experts"]):
         shapes = {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
         layer |= {f"mlp.experts.{expert}.{part}": shape for part, shape in shapes.items()}
@@ -117,25 +110,86 @@ def qwen3_moe(workspace: Workspace, name: str = "qwen3-moe", shards: int | None 
 
 def ernie_moe(workspace: Workspace) -> Path:
     """The same sizes in Paddle's format: `[in, out]`, with q, k, v and gate, up fused."""
-    config = {
-        **_SIZES,
-        "model_type": "ernie4_5_moe",
-        "architectures": ["Ernie4_5_MoeForCausalLM"],
-        "dtype": "bfloat16",
-        "num_hidden_layers": workspace.layers,
-        "moe_num_experts": 128,
-        "moe_k": 8,
-        "moe_num_shared_experts": 0,
-        "moe_layer_start_index": 0,
-        "moe_use_aux_free": False,
-    }
-    hidden, inner, q, kv = _widths(config)
-    layer = {"self_attn.qkv_proj": (hidden, q + 2 * kv), "self_attn.o_proj": (q, hidden), "mlp.gate": (hidden, 128)}
-    for expert in range(128):
-        layer[f"mlp.experts.{expert}.up_gate_proj"] = (hidden, 2 * inner)
-        layer[f"mlp.experts.{expert}.down_proj"] = (inner, hidden)
-    tensors = _decoder("ernie", config, layer, head=(hidden, config["vocab_size"]))
-    return write(workspace.folder / f"ernie-moe-{workspace.layers}", config, _split(tensors, None, config))
+    return served(workspace, "ERNIE-4.5-MoE", "Paddle")
+
+
+_DENSE = {"hidden_size": 4096, "intermediate_size": 12288, "num_key_value_heads": 8}  # Qwen3-8B
+_ROUTED = {
+    "n_routed_experts": 128,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "first_k_dense_replace": 0,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "topk_method": "noaux_tc",
+}
+_LATENT = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_ERNIE = {"moe_num_experts": 128, "moe_k": 8, "moe_num_shared_experts": 0, "moe_layer_start_index": 0}
+_QWEN = {"num_experts": 128, "num_experts_per_tok": 8, "decoder_sparse_step": 1, "mlp_only_layers": []}
+SERVED: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "Qwen3-MoE": ("qwen3_moe", "Qwen3MoeForCausalLM", _QWEN | {"norm_topk_prob": True}),
+    "ERNIE-4.5-MoE": ("ernie4_5_moe", "Ernie4_5_MoeForCausalLM", _ERNIE | {"moe_use_aux_free": False}),
+    "GLM-4.5": ("glm4_moe", "Glm4MoeForCausalLM", _ROUTED | {"attention_bias": False, "use_qk_norm": True}),
+    "DeepSeek-V3": ("deepseek_v3", "DeepseekV3ForCausalLM", _ROUTED | _LATENT | {"num_key_value_heads": 32}),
+    "ERNIE-4.5": ("ernie4_5", "Ernie4_5_ForCausalLM", _DENSE),
+    "Qwen2": ("qwen2", "Qwen2ForCausalLM", _DENSE),
+    "Qwen3": ("qwen3", "Qwen3ForCausalLM", _DENSE | {"attention_bias": False}),
+}
+"""The families that FastDeploy serves by the direct route: a model type, a class, and a config's other keys."""
+
+
+def has_experts(family: str) -> bool:
+    return not _DENSE.items() <= SERVED[family][2].items()
+
+
+def served(workspace: Workspace, family: str, form: str) -> Path:
+    """In "PyTorch"'s or "Paddle"'s format. A dense model has three layers for each of a MoE's, and as many bytes."""
+    kind, architecture, keys = SERVED[family]
+    layers, paddle = workspace.layers * (1 if has_experts(family) else 3), form == "Paddle"
+    config = {**_SIZES, **keys, "model_type": kind, "architectures": [architecture], "num_hidden_layers": layers}
+    config["dtype" if paddle else "torch_dtype"] = "bfloat16"
+    fused = paddle and kind.startswith("ernie")
+    hidden, inner = config["hidden_size"], config["moe_intermediate_size"]
+
+    def mlp(prefix: str, width: int) -> Shapes:
+        ups = {"up_gate_proj": 2 * width} if fused else {"gate_proj": width, "up_proj": width}
+        return {f"{prefix}.{name}": (size, hidden) for name, size in ups.items()} | {
+            f"{prefix}.down_proj": (hidden, width)
+        }
+
+    layer = {f"self_attn.{name}": shape for name, shape in _attention(config, fused).items()}
+    if has_experts(family):
+        layer |= {"mlp.gate": (128, hidden)} | (mlp("mlp.shared_experts", inner) if "n_group" in config else {})
+        for expert in range(128):
+            layer |= mlp(f"mlp.experts.{expert}", inner)
+    else:
+        layer |= mlp("mlp", config["intermediate_size"])
+    order = -1 if paddle else 1
+    root = "ernie" if fused else "qwen2" if paddle and kind == "qwen2" else "model"
+    layer = {name: shape[::order] for name, shape in layer.items()}
+    tensors = _decoder(root, config, layer, head=(config["vocab_size"], hidden)[::order])
+    for name, shape in list(tensors.items()):
+        if kind == "qwen2" and name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
+            tensors[name.replace("weight", "bias")] = shape[::order][:1]
+        elif "n_group" in config and name.endswith("gate.weight"):
+            tensors[name.replace("weight", "e_score_correction_bias")] = (128,)
+    return write(
+        workspace.folder / f"{kind}-{form.lower()}-{layers}", config, _split(tensors, workspace.layers, config)
+    )
+
+
+def _attention(config: Mapping[str, Any], fused: bool) -> Shapes:
+    hidden, _, q, kv = _widths(config)
+    if config["model_type"] == "deepseek_v3":
+        down = {"q_a_proj": (1536, hidden), "kv_a_proj_with_mqa": (512 + 64, hidden)}
+        up = {"q_b_proj": (32 * (128 + 64), 1536), "kv_b_proj": (32 * (128 + 128), 512)}
+        return down | up | {"q_a_layernorm": (1536,), "kv_a_layernorm": (512,), "o_proj": (hidden, q)}
+    sizes = {"qkv_proj": q + 2 * kv} if fused else {"q_proj": q, "k_proj": kv, "v_proj": kv}
+    norms = ("q_norm", "k_norm") if config["model_type"].startswith(("qwen3", "glm")) else ()
+    matrices = {name: (size, hidden) for name, size in sizes.items()} | {"o_proj": (hidden, q)}
+    return matrices | dict.fromkeys(norms, (config["head_dim"],))
 
 
 def _widths(config: Mapping[str, Any]) -> tuple[int, int, int, int]:

@@ -133,10 +133,10 @@ def raw_reads(tensors: Mapping[str, fd.LazyTensor], direct: bool) -> Callable[[]
     """
     runs: list[list[Any]] = []
     for path, start, stop in sorted(
-        (f.path, v.offset, v.offset + v.nbytes) for f, v in stored_views(tensors.values(), File)
+        (f.path, v.offset, v.offset + v.extent) for f, v in stored_views(tensors.values(), File)
     ):
         if runs and runs[-1][0] == path and start <= runs[-1][2]:
-            runs[-1][2] = stop
+            runs[-1][2] = max(runs[-1][2], stop)
         else:
             runs.append([path, start - start % _PAGE, stop])
     memory = paddle.zeros([sum(stop - start + 2 * _PAGE for _, start, stop in runs) // 4], "int32")

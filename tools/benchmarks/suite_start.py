@@ -5,8 +5,10 @@ Needs FastDeploy's source on PYTHONPATH.
 
 from __future__ import annotations
 
+import compileall
 import multiprocessing
 import os
+import re
 import shutil
 import statistics
 import sys
@@ -15,66 +17,113 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from benchmarks import models
+import fd_loader as fd
+from benchmarks import models, peers
 from benchmarks.harness import OURS, Result, Workspace, evict, warm
 
-STOCK = "stock"
+STOCK, LIMIT = "stock", "raw reads"
+_BY_EXPERT, _BY_TENSOR = {"dp": 8, "ep": True, "rank": 3}, {"tp": 4, "rank": 1}
+_LAYOUTS = {"EP 8": _BY_EXPERT, "TP 4": _BY_TENSOR}
+_PLACEMENTS = {"EP 8": fd.Placement(ep_size=8, ep_rank=3), "TP 4": fd.Placement(tp_size=4, tp_rank=1)}
+
+Prepare = Callable[[list[Path]], None]
 
 
 def results(workspace: Workspace) -> Iterator[Result]:
     if not find_spec("fastdeploy"):
         yield Result("A server's start", note="not run: FastDeploy is not importable")
         return
+    compileall.compile_dir(Path(fd.__file__).parent, quiet=1)  # as installing it does
     workspace = replace(workspace, layers=min(workspace.layers, 2))  # FastDeploy's layers are slow on a CPU
-    qwen, ernie = models.qwen3_moe(workspace), models.ernie_moe(workspace)
-    by_expert, by_tensor = {"dp": 8, "ep": True, "rank": 3}, {"tp": 4, "rank": 1}
-    for form, folder in {"Qwen3-MoE, PyTorch format": qwen, "ERNIE, Paddle format": ernie}.items():
-        for layout, options in {"EP 8": by_expert, "TP 4": by_tensor}.items():
-            yield from _race(workspace, f"{form}, {layout}", folder, options)
-    yield from _race(workspace, "Qwen3-MoE, PyTorch format, EP 8, wint4", qwen, by_expert | {"quantization": "wint4"})
-    try:  # the stock cache is sound only for Paddle's format without EP
-        options = by_tensor | {"quantization": "wint8"}
-        yield from _race(workspace, "ERNIE, TP 4, wint8, each from its own cache", ernie, options, cache=True)
-    finally:
-        shutil.rmtree(ernie / ".cache", ignore_errors=True)
+    with _Host(STOCK) as stock, _Host(OURS) as ours:
+        hosts = {STOCK: stock, OURS: ours}
+        for family, form, layout in product(models.SERVED, ("PyTorch", "Paddle"), _LAYOUTS):
+            if layout == "TP 4" or models.has_experts(family):
+                folder = models.served(workspace, family, form)
+                yield from _race(workspace, hosts, f"{family}, {form} format, {layout}", folder, layout)
+        qwen, ernie = models.served(workspace, "Qwen3-MoE", "PyTorch"), models.ernie_moe(workspace)
+        yield from _race(workspace, hosts, "Qwen3-MoE, PyTorch format, EP 8, wint4", qwen, "EP 8", "wint4")
+        try:  # the stock cache is sound only for Paddle's format without EP
+            job = "ERNIE-4.5-MoE, TP 4, wint8, each from its own cache"
+            yield from _race(workspace, hosts, job, ernie, "TP 4", "wint8", cache=True)
+        finally:
+            shutil.rmtree(ernie / ".cache", ignore_errors=True)
+
+
+class _Host(ProcessPoolExecutor):
+    """A process that has imported FastDeploy, as a worker has by then, and that forks for each load."""
+
+    def __init__(self, loader: str) -> None:
+        super().__init__(1, multiprocessing.get_context("spawn"), _import_fastdeploy, (loader,))
+
+    def start(self, *arguments: Any) -> tuple[float, int]:
+        return self.submit(_in_a_fork, *arguments).result()
 
 
 def _race(
-    workspace: Workspace, job: str, folder: Path, options: Mapping[str, Any], cache: bool = False
+    workspace: Workspace,
+    hosts: Mapping[str, _Host],
+    job: str,
+    folder: Path,
+    layout: str,
+    quantization: str | None = None,
+    cache: bool = False,
 ) -> Iterator[Result]:
-    def start(loader: str, prepare: Callable[[list[Path]], None]) -> float:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            return process.submit(_load_model, loader, folder, options, cache, prepare).result()
-
-    for loader in (STOCK, OURS) if cache else ():
-        start(loader, warm)  # a miss, which saves
+    arguments = folder, _LAYOUTS[layout] | {"quantization": quantization}, cache
+    for host in hosts.values() if cache else [hosts[OURS]]:
+        host.start(*arguments, warm)  # saves the entry, and compiles the kernels
     os.sync()
     for state, prepare in {"warm": warm, "cold": evict}.items():
         times: dict[str, list[float]] = {STOCK: [], OURS: []}
+        read = None if quantization else peers.raw_reads(fd.plan(folder, _PLACEMENTS[layout]), prepare is evict)
+        excess = 0
         for _ in range(workspace.repeats):
-            for loader, runs in times.items():
-                runs.append(start(loader, prepare))
-        spread = ", ".join(f"{loader} {min(runs):.2f} to {max(runs):.2f} s" for loader, runs in times.items())
+            for loader, host in hosts.items():
+                seconds, beyond_model = host.start(*arguments, prepare)
+                times[loader].append(seconds)
+            excess = max(excess, beyond_model)
+            if read:
+                prepare(models.shard_files(folder))
+                began = time.perf_counter()
+                read()
+                times.setdefault(LIMIT, []).append(time.perf_counter() - began)
+        spread = ", ".join(f"{loader} {min(times[loader]):.2f} to {max(times[loader]):.2f} s" for loader in hosts)
         medians = {loader: statistics.median(runs) for loader, runs in times.items()}
-        yield Result(
-            f"{job}, {state}", 0, medians, targets={STOCK: 10 if cache and state == "warm" else 5}, note=spread
-        )
+        targets = {STOCK: 10.0 if cache and state == "warm" else 5.0}
+        yield Result(f"{job}, {state}", 0, medians, targets, f"{spread}; the model + {excess >> 20} MiB")
 
 
-def _load_model(
-    loader: str, folder: Path, options: Mapping[str, Any], cache: bool, prepare: Callable[[list[Path]], None]
-) -> float:
-    os.environ.update(FD_PLUGINS="fd_loader" if loader == OURS else "", FD_ENABLE_MODEL_LOAD_CACHE=str(int(cache)))
+def _import_fastdeploy(loader: str) -> None:
+    os.environ["FD_PLUGINS"] = "fd_loader" if loader == OURS else ""
     os.dup2(2, 1)  # the loaders' logs stay out of the table
     sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "with_paddle"))
     import cpu_host
 
     cpu_host.install()
+    from fastdeploy.worker import worker_process  # noqa: F401
+
+
+def _in_a_fork(*arguments: Any) -> tuple[float, int]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(_load_model, *arguments).result()
+
+
+def _load_model(folder: Path, options: Mapping[str, Any], cache: bool, prepare: Prepare) -> tuple[float, int]:
+    """The seconds, and how far the peak of memory rose beyond the model's own bytes."""
+    import cpu_host
+
+    def status(key: str) -> int:
+        return int(re.findall(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+    os.environ["FD_ENABLE_MODEL_LOAD_CACHE"] = str(int(cache))
     config = cpu_host.make_config(folder, **options)
     prepare([path for path in folder.rglob("*") if path.is_file()])
-    began = time.perf_counter()
-    _model = cpu_host.load_model(config)
-    return time.perf_counter() - began
+    Path("/proc/self/clear_refs").write_text("5")
+    resident, began = status("VmRSS"), time.perf_counter()
+    model = cpu_host.load_model(config)
+    seconds, peak = time.perf_counter() - began, status("VmHWM")
+    return seconds, peak - resident - sum(each.size * each.element_size() for each in model.parameters())
