@@ -93,7 +93,7 @@ def restoring(
     yield [job for job in jobs if embedding is None or job[0] != _HEAD]
     with paddle.no_grad():
         if embedding is not None:
-            targets[_HEAD].set_value(embedding.transpose([1, 0]).astype(targets[_HEAD].dtype))
+            targets[_HEAD].set_value(embedding.T)
         for layer in mla.values():
             _derive_again(layer, fd_config)
     for name, layer in plain.items():
@@ -106,9 +106,10 @@ def restoring(
 
 
 def _tied_embedding(model: Any, parameters: Mapping[str, Any]) -> Any:
-    """What the model's own loading would copy to its head, strides and all. None if it has a head of its own."""
+    """What the model's own loading would copy to its head, strides and all. None if the head is ours to fill."""
     if type(model).__name__ in TESTED_CLASSES and setting(model, "tie_word_embeddings") and _HEAD in parameters:
-        return next(each for name, each in parameters.items() if name.endswith("embed_tokens.embeddings.weight"))
+        embedding = next(each for name, each in parameters.items() if name.endswith("embed_tokens.embeddings.weight"))
+        return embedding if embedding.dtype == parameters[_HEAD].dtype else None  # a cast would need room for a copy
     return None
 
 

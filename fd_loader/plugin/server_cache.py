@@ -19,7 +19,7 @@ from fd_loader.host.progress import Advance
 from fd_loader.loading.filling import fill_from_writer
 from fd_loader.pipeline.windows import Job
 from fd_loader.placement import Placement
-from fd_loader.plugin.engine import as_packed_here, engine_name
+from fd_loader.plugin.engine import engine_name
 from fd_loader.plugin.live_parameters import MLA_DERIVED, snapshot
 from fd_loader.plugin.settings import cache_wanted, is_prequantized, option, recipe_of
 
@@ -55,7 +55,7 @@ class ServerCache:
         try:
             if is_prequantized(fd_config):
                 raise LoaderError("the checkpoint is quantized already")
-            recipe = as_packed_here(recipe_of(fd_config, checkpoint.config))
+            recipe = recipe_of(fd_config, checkpoint.config)
             rank = RankCache(checkpoint, placement, recipe, self.directory, engine_name())
             self.rank, self.status = rank, "hit" if rank.look_up() else f"miss ({rank.miss_reason})"
         except LoaderError as error:

@@ -12,12 +12,7 @@ import small_host
 from test_cache import rewrite_manifest
 from test_plugin import LAYERS, NAME, digests, host  # noqa: F401
 
-from fd_loader.checkpoint.hashing import hash_bytes
 from fd_loader.cli import main
-from fd_loader.plugin import engine
-from fd_loader.quantize.methods import quantized
-from fd_loader.quantize.recipe import Recipe
-from fd_loader.tensor.lazy import from_array
 
 
 @pytest.fixture
@@ -100,13 +95,6 @@ def test_another_packing_in_the_same_shape_is_a_miss(host, monkeypatch, recorded
         with_fastdeploy(monkeypatch, __version__="99.0")
     for ending in ("), saved", "hit"):
         assert digests(host.load(quantization="wint8")) == right and host.cache_status().endswith(ending)
-
-
-@pytest.mark.parametrize("method", ["wint8", "wint4"])
-def test_the_recorded_packing_is_that_of_our_quantizer(method):
-    codes = quantized("probe", from_array(engine.probe(method).T.copy()), method)["weight"]
-    assert hash_bytes(codes.numpy()) == engine.OUR_PACKING[method]
-    assert engine.as_packed_here(Recipe(method)) == Recipe(method)
 
 
 @pytest.mark.parametrize("arch", [80, 90])

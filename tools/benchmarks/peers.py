@@ -126,21 +126,23 @@ def raw_writes(path: Path, size: int) -> None:
     os.close(descriptor)
 
 
-def raw_reads(tensors: Mapping[str, fd.LazyTensor], direct: bool) -> Callable[[], None]:
+def raw_reads(tensors: Mapping[str, fd.LazyTensor], direct: bool, fresh: bool = False) -> Callable[[], None]:
     """The limit: the same bytes as whole pages, straight into a Paddle tensor, with nothing to work out.
 
-    Plain `preadv` on every core, or with `direct` 16 requests in flight past the page cache.
+    Plain `preadv` on every core, or with `direct` 16 requests in flight past the page cache. With `fresh`, into
+    huge pages that were never touched, as a new process has.
     """
     runs: list[list[Any]] = []
     for path, start, stop in sorted(
-        (f.path, v.offset, v.offset + v.extent) for f, v in stored_views(tensors.values(), File)
+        (f.path, v.offset, v.offset + v.nbytes) for f, v in stored_views(tensors.values(), File)
     ):
         if runs and runs[-1][0] == path and start <= runs[-1][2]:
-            runs[-1][2] = max(runs[-1][2], stop)
+            runs[-1][2] = stop
         else:
             runs.append([path, start - start % _PAGE, stop])
-    memory = paddle.zeros([sum(stop - start + 2 * _PAGE for _, start, stop in runs) // 4], "int32")
-    space = host_memory(memory).view(np.uint8)
+    total = sum(stop - start + 2 * _PAGE for _, start, stop in runs)
+    memory = None if fresh else paddle.zeros([total // 4], "int32")
+    space = Allocator(spare=0).pages(total) if fresh else host_memory(memory).view(np.uint8)
     used, requests = -space.ctypes.data % _PAGE, []
     for path, start, stop in runs:
         for offset in range(start, stop, _REQUEST):

@@ -26,8 +26,7 @@ from benchmarks import models, peers
 from benchmarks.harness import OURS, Result, Workspace, evict, warm
 
 STOCK, LIMIT = "stock", "raw reads"
-_BY_EXPERT, _BY_TENSOR = {"dp": 8, "ep": True, "rank": 3}, {"tp": 4, "rank": 1}
-_LAYOUTS = {"EP 8": _BY_EXPERT, "TP 4": _BY_TENSOR}
+_LAYOUTS = {"EP 8": {"dp": 8, "ep": True, "rank": 3}, "TP 4": {"tp": 4, "rank": 1}, "TP 1": {}}
 _PLACEMENTS = {"EP 8": fd.Placement(ep_size=8, ep_rank=3), "TP 4": fd.Placement(tp_size=4, tp_rank=1)}
 
 Prepare = Callable[[list[Path]], None]
@@ -41,17 +40,18 @@ def results(workspace: Workspace) -> Iterator[Result]:
     workspace = replace(workspace, layers=min(workspace.layers, 2))  # FastDeploy's layers are slow on a CPU
     with _Host(STOCK) as stock, _Host(OURS) as ours:
         hosts = {STOCK: stock, OURS: ours}
-        for family, form, layout in product(models.SERVED, ("PyTorch", "Paddle"), _LAYOUTS):
+        for family, form, layout in product(models.SERVED, ("PyTorch", "Paddle"), _PLACEMENTS):
             if layout == "TP 4" or models.has_experts(family):
                 folder = models.served(workspace, family, form)
                 yield from _race(workspace, hosts, f"{family}, {form} format, {layout}", folder, layout)
         qwen, ernie = models.served(workspace, "Qwen3-MoE", "PyTorch"), models.ernie_moe(workspace)
         yield from _race(workspace, hosts, "Qwen3-MoE, PyTorch format, EP 8, wint4", qwen, "EP 8", "wint4")
-        try:  # the stock cache is sound only for Paddle's format without EP
-            job = "ERNIE-4.5-MoE, TP 4, wint8, each from its own cache"
-            yield from _race(workspace, hosts, job, ernie, "TP 4", "wint8", cache=True)
-        finally:
-            shutil.rmtree(ernie / ".cache", ignore_errors=True)
+        for layout in ("TP 4", "TP 1"):  # the stock cache is sound only for Paddle's format without EP
+            try:
+                job = f"ERNIE-4.5-MoE, {layout}, wint8, each from its own cache"
+                yield from _race(workspace, hosts, job, ernie, layout, "wint8", cache=True)
+            finally:
+                shutil.rmtree(ernie / ".cache", ignore_errors=True)
 
 
 class _Host(ProcessPoolExecutor):
@@ -77,20 +77,23 @@ def _race(
     for host in hosts.values() if cache else [hosts[OURS]]:
         host.start(*arguments, warm)  # saves the entry, and compiles the kernels
     os.sync()
+    if cache:
+        (entry,) = folder.glob(".cache/**/manifest.json")
+    stored = fd.open_checkpoint(entry.parent) if cache else fd.plan(folder, _PLACEMENTS[layout])
     for state, prepare in {"warm": warm, "cold": evict}.items():
-        times: dict[str, list[float]] = {STOCK: [], OURS: []}
-        read = None if quantization else peers.raw_reads(fd.plan(folder, _PLACEMENTS[layout]), prepare is evict)
+        times: dict[str, list[float]] = {STOCK: [], OURS: [], LIMIT: []}
         excess = 0
         for _ in range(workspace.repeats):
             for loader, host in hosts.items():
                 seconds, beyond_model = host.start(*arguments, prepare)
                 times[loader].append(seconds)
             excess = max(excess, beyond_model)
-            if read:
-                prepare(models.shard_files(folder))
-                began = time.perf_counter()
-                read()
-                times.setdefault(LIMIT, []).append(time.perf_counter() - began)
+            read = peers.raw_reads(stored, prepare is evict, fresh=True)
+            prepare(list(folder.rglob("*.safetensors")))
+            began = time.perf_counter()
+            read()
+            times[LIMIT].append(time.perf_counter() - began)
+            del read
         spread = ", ".join(f"{loader} {min(times[loader]):.2f} to {max(times[loader]):.2f} s" for loader in hosts)
         medians = {loader: statistics.median(runs) for loader, runs in times.items()}
         targets = {STOCK: 10.0 if cache and state == "warm" else 5.0}
