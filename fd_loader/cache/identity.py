@@ -30,6 +30,12 @@ from fd_loader.tensor.lazy import LazyTensor, View, stored_views
 
 FORMAT_VERSION = 1
 
+_FIRST_FAMILIES = {
+    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "ernie4_5", "ernie4_5_moe", "ernie4_5_moe_vl", "ernie4_5_vl_moe"),
+    *("glm4_moe", "gpt_oss", "granitemoe", "llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
+    *("qwen3_vl_moe", "step3_text", "step3_vl"),
+}
+
 Range = tuple[int, int]
 """An offset and a length."""
 
@@ -70,7 +76,7 @@ class Identity:
             # The experts themselves, not the EP rank: ranks that hold the same ones share an entry.
             "slots": slots[:1] if all(row == slots[0] for row in slots) else slots,
             "expert_tp": list(placement.expert_tp) if slots else None,
-            "ep": [placement.ep_size, placement.ep_rank] if share.index.no_rules else None,
+            "ep": [placement.ep_size, placement.ep_rank] if _is_keyed_by_rank(share) else None,
             "sequence_parallel": placement.sequence_parallel and placement.tp_size > 1,
             "draft": placement.draft,
         }
@@ -190,6 +196,11 @@ class SourceRecorder:
             raise LoaderError(f"the checkpoint in {identity.folder} changed while it was being read; try again")
         source = identity.record(hashes)
         return source, list(stamps_of(source, states).values())
+
+
+def _is_keyed_by_rank(share: Share) -> bool:
+    """Format 1 began with rules for these families. Any other keeps its key, so that its stored entries are found."""
+    return bool(share.index.no_rules) or share.index.family not in _FIRST_FAMILIES
 
 
 def _stat(file: File) -> os.stat_result:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fd_loader.checkpoint.config import Config
-from fd_loader.families import models
+from fd_loader.families import models, rewards, vision
 from fd_loader.families.blocks import Model
 
 FAMILIES: dict[str, Callable[[Config], Model]] = {
@@ -16,19 +16,24 @@ FAMILIES: dict[str, Callable[[Config], Model]] = {
     "deepseek_v32": models.deepseek_v32,
     "ernie4_5": models.ernie,
     "ernie4_5_moe": models.ernie,
-    "ernie4_5_moe_vl": models.ernie_vl,
-    "ernie4_5_vl_moe": models.ernie_vl,
+    "ernie4_5_moe_vl": rewards.ernie_vl,
+    "ernie4_5_vl_moe": rewards.ernie_vl,
     "glm4_moe": models.glm4_moe,
+    "glm4_moe_lite": models.deepseek_v3,
+    "glm_moe_dsa": models.deepseek_v32,
     "gpt_oss": models.gpt_oss,
     "granitemoe": models.granite_moe,
     "llama": models.llama,
     "mistral": models.mistral,
     "mixtral": models.mixtral,
-    "qwen2": models.qwen2,
+    "paddleocr_vl": vision.paddleocr_vl,
+    "qwen2": rewards.qwen2,
+    "qwen2_5_vl": vision.qwen2_5_vl,
     "qwen2_moe": models.qwen2_moe,
     "qwen3": models.qwen3,
     "qwen3_moe": models.qwen3_moe,
-    "qwen3_vl_moe": models.qwen3_moe,
+    "qwen3_vl": vision.qwen3_vl,
+    "qwen3_vl_moe": vision.qwen3_vl_moe,
     "step3_text": models.step3,
     "step3_vl": models.step3_vl,
 }
