@@ -9,7 +9,7 @@ from pathlib import Path
 
 HEADLINES = [
     ("Qwen3-MoE, PyTorch format, EP 8, cold", "stock"),
-    ("ERNIE, Paddle format, TP 4, cold", "stock"),
+    ("ERNIE-4.5-MoE, Paddle format, TP 4, cold", "stock"),
     ("Whole model, warm", "safetensors threaded"),
     ("Whole model, cold", "safetensors threaded"),
     ("Whole model, cold", "fastsafetensors"),

@@ -56,6 +56,7 @@ class RankCache:
         self.unconfirmed: set[Path] = set()
         """Entries that were missed only because of who made them. A loaded server can show that they are right."""
         self._rejected: dict[Path, str] = {}  # with the reason, so that none is checked twice
+        self._for_others: set[Path] = set()  # built entries that do not fit this server, and may fit another
         self._replacement: Tensors | None = None
         self._new_lock()
         after_fork(self, RankCache._new_lock)
@@ -71,6 +72,7 @@ class RankCache:
                 self.miss_reason = str(error)
         if len(candidates) > 1:
             # Stamped entries come first, since they need no hashing. This model's own comes last: we report its reason.
+            candidates.sort(key=lambda each: each.engine != identity.engine)
             candidates.sort(key=lambda each: (not is_stamped(each, identity), self.store.owns(each, identity.folder)))
         for entry in candidates:
             try:
@@ -144,6 +146,8 @@ class RankCache:
             if delete:
                 with suppress(OSError):  # the folder may be read-only
                     remove(self.entry.path)
+            elif not self.entry.saved_live:
+                self._for_others.add(self.entry.path)
         self.entry, self.hit, self.miss_reason = None, False, reason
 
     def tensors(self, *, rebuild: bool, threads: int | None = None) -> Tensors:
@@ -181,7 +185,7 @@ class RankCache:
                 outdated = self.store.owns(Entry.open(path), self.identity.folder) and path in self._rejected
             except EntryError as error:
                 outdated = isinstance(error, DamagedError)
-            if outdated:
+            if outdated and path not in self._for_others:
                 with self.store.writing():
                     remove(path)
 

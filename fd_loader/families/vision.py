@@ -25,10 +25,10 @@ def qwen3_vl_moe(config: Config) -> Model:
 def _with_qwen_tower(text: Model, config: Config) -> Model:
     """Qwen2.5-VL's has gated MLPs and one whole merger. Qwen3-VL's has plain MLPs, and several mergers that are cut."""
     vision = config.section("vision_config")
-    if not all(map(vision.get, ("hidden_size", "num_heads", "intermediate_size"))):
+    if not all(map(vision.get, ("hidden_size", "intermediate_size"))):
         return replace(text, towers=("visual",))
     width, inner = hidden(vision), Span(vision.size("intermediate_size"), noun="vision features")
-    heads = Span(count := vision.size("num_heads"), width.size // count, "vision heads")
+    heads = Span(count := vision.size("num_heads", 16), width.size // count, "vision heads")
     merged = Span(width.size * vision.size("spatial_merge_size", 2) ** 2, noun="merged vision features")
     out = Span(vision.size("out_hidden_size", config.size("hidden_size")))
     block = {"attn.qkv": column(width, heads, heads, heads), "attn.proj": row(heads, width)}

@@ -17,9 +17,9 @@ from fd_loader.host.cores import usable_cores
 from fd_loader.host.memory import Allocator
 from fd_loader.kernels.copying import compiled
 from fd_loader.layouts import fastdeploy
+from fd_loader.layouts.fastdeploy.quirks import CLASSES
 from fd_loader.placement import Placement
 from fd_loader.plugin import probe
-from fd_loader.plugin.feed import TESTED_CLASSES
 from fd_loader.plugin.live_parameters import MisfitError
 from fd_loader.plugin.settings import is_prequantized, recipe_of, route_wanted, setting
 from fd_loader.quantize.recipe import Recipe
@@ -42,7 +42,7 @@ def plan(fd_config: Any, checkpoint: Checkpoint, placement: Placement, cache: Ra
     if (wanted := route_wanted(fd_config)) == "layers":
         raise LoaderError("it was asked for")
     name = setting(fd_config, "model_config.architectures", ["this model"])[0]
-    if name not in TESTED_CLASSES or setting(fd_config, "model_config.model_impl") == "paddleformers":
+    if name not in CLASSES or setting(fd_config, "model_config.model_impl") == "paddleformers":
         raise _untested(name)
     if is_prequantized(fd_config) and not any(tensor.dtype == FP8 for tensor in checkpoint.values()):
         raise LoaderError("FastDeploy takes the checkpoint for one that is quantized already")
@@ -64,7 +64,7 @@ def plan(fd_config: Any, checkpoint: Checkpoint, placement: Placement, cache: Ra
 def check_class(kind: Any) -> None:
     """Another class, or a plugin's in its name, may have the same parameters and change the values as it loads them."""
     modules = (kind.__module__, kind.load_weights.__module__)
-    if kind.__name__ not in TESTED_CLASSES or not all(module.startswith("fastdeploy.") for module in modules):
+    if kind.__name__ not in CLASSES or not all(module.startswith("fastdeploy.") for module in modules):
         raise _untested(f"{kind.__name__} of {modules[1]}")
 
 

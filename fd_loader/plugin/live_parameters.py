@@ -16,19 +16,17 @@ from fd_loader.cache.manifest import built_for
 from fd_loader.checkpoint.order import in_order
 from fd_loader.errors import LoaderError
 from fd_loader.host.memory import Array, MiB
+from fd_loader.layouts.fastdeploy.quirks import CLASSES
 from fd_loader.loading import paddle_tensors
 from fd_loader.loading.targets import match
 from fd_loader.pipeline.filler import Filler
 from fd_loader.pipeline.windows import Job
 from fd_loader.plugin import machete
-from fd_loader.plugin.feed import TESTED_CLASSES
+from fd_loader.plugin.latents import MLA_DERIVED, as_the_servers_views, mla_layers
 from fd_loader.plugin.probe import check_copies, check_quantizers
 from fd_loader.plugin.settings import is_prequantized, setting
 from fd_loader.quantize.recipe import Recipe
 from fd_loader.tensor.lazy import LazyTensor, compute, concat, from_array
-
-MLA_DERIVED = ("k_b_proj_weight", "v_b_proj_weight")
-"""What MLA derives from the unquantized `kv_b_proj`, and keeps as plain attributes."""
 
 _HEAD = "lm_head.linear.weight"
 _DOWNLOAD = 32 * MiB
@@ -46,10 +44,6 @@ def release(model: Any, fd_config: Any) -> None:
     for parameter in own_parameters(model, fd_config).values():
         if parameter._is_initialized():
             paddle_tensors.vacate(parameter)
-
-
-def mla_layers(model: Any) -> dict[str, Any]:
-    return {name: layer for name, layer in model.named_sublayers() if type(layer).__name__ == "KVBatchLinear"}
 
 
 def snapshot(model: Any, fd_config: Any) -> dict[str, LazyTensor]:
@@ -95,7 +89,7 @@ def restoring(
         if embedding is not None:
             targets[_HEAD].set_value(embedding.T)
         for layer in mla.values():
-            _derive_again(layer, fd_config)
+            as_the_servers_views(layer, fd_config)
     for name, layer in plain.items():
         packed = machete.prepacked(targets[name], layer, tensors[f"{name}_scale"].dtype.name)
         paddle_tensors.lend(packed.reshape(layer.weight.shape).contiguous(), layer.weight)
@@ -107,19 +101,11 @@ def restoring(
 
 def _tied_embedding(model: Any, parameters: Mapping[str, Any]) -> Any:
     """What the model's own loading would copy to its head, strides and all. None if the head is ours to fill."""
-    if type(model).__name__ in TESTED_CLASSES and setting(model, "tie_word_embeddings") and _HEAD in parameters:
+    if type(model).__name__ in CLASSES and setting(model, "tie_word_embeddings") and _HEAD in parameters:
         embedding = next(each for name, each in parameters.items() if name.endswith("embed_tokens.embeddings.weight"))
-        return embedding if embedding.dtype == parameters[_HEAD].dtype else None  # a cast would need room for a copy
+        head = parameters[_HEAD]  # only the embedding is padded, and a cast would need room for a copy
+        return embedding if (embedding.dtype, list(embedding.shape)[::-1]) == (head.dtype, list(head.shape)) else None
     return None
-
-
-def _derive_again(layer: Any, fd_config: Any) -> None:
-    """Join MLA's two tensors into the matrix that they came from, for the layer to take its own views of that."""
-    keys, values = (getattr(layer, name) for name in MLA_DERIVED)
-    matrix = paddle.concat([keys.transpose([2, 0, 1]), values.transpose([1, 0, 2])], 2).flatten(1)
-    layer.kv_b_proj = paddle.nn.Layer()
-    layer.kv_b_proj.weight = matrix.T if fd_config.model_config.model_format == "torch" else matrix
-    layer.process_weights_after_loading()
 
 
 def _describe_source(layer: Any) -> None:

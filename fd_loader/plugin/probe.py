@@ -17,7 +17,7 @@ import paddle
 from fd_loader.checkpoint.hashing import hash_bytes, hash_value
 from fd_loader.errors import LoaderError
 from fd_loader.host.memory import Array
-from fd_loader.loading.paddle_tensors import copy_in, copy_whole, download, from_numpy, materialize, numpy_dtype
+from fd_loader.loading.paddle_tensors import assign, copy_in, copy_whole, download, from_numpy, materialize, numpy_dtype
 from fd_loader.plugin import machete
 from fd_loader.plugin.live_experts import is_moe
 from fd_loader.quantize.methods import for_machete, quantized
@@ -44,15 +44,17 @@ KNOWN_ANSWERS: dict[tuple[str, str], str] = {
 
 
 def check_copies() -> None:
-    """Raise unless slabs reach a new parameter on the current device. That rests on calls that are Paddle's private."""
+    """Raise unless slabs and blocks of columns reach a new parameter on the device. They rest on private calls."""
     values = probe_matrices("bfloat16")[1]
     try:
         with paddle.LazyGuard():
             parameter = paddle.nn.Layer().create_parameter(list(values.shape), dtype="bfloat16")
         materialize("a test matrix", parameter)
         copy_whole(parameter, np.zeros_like(values))
-        for number, slab in enumerate(np.split(values, 2)):
-            copy_in(parameter, number * slab.size, slab)
+        top, middle = len(values) // 2, values.shape[1] // 2
+        copy_in(parameter, values[:top].size, values[top:])
+        for columns in (slice(0, middle), slice(middle, None)):
+            assign(parameter, (slice(0, top), columns), values[:top, columns].copy())
         arrived = download(parameter).tobytes() == values.tobytes()
     except Exception as error:  # Paddle's errors share no narrower class
         raise LoaderError(f"this Paddle cannot fill a parameter in slabs: {error!r:.200}") from error

@@ -23,11 +23,20 @@ from fd_loader.plugin.audit import Audit
 from fd_loader.plugin.feed import TESTED_CLASSES, Feed, feed
 from fd_loader.plugin.head import with_stored_head
 from fd_loader.plugin.kv_cache import declare_scales, scale_parameters
+from fd_loader.plugin.latents import apply_block_scales
 from fd_loader.plugin.live_experts import absent_experts, live_placement
 from fd_loader.plugin.live_parameters import MisfitError, built_by, own_parameters, release, restoring
 from fd_loader.plugin.mappings import Action
 from fd_loader.plugin.server_cache import ServerCache
-from fd_loader.plugin.settings import on_cuda, option, overriding, placement_of, reading_options, route_wanted
+from fd_loader.plugin.settings import (
+    is_prequantized,
+    on_cuda,
+    option,
+    overriding,
+    placement_of,
+    reading_options,
+    route_wanted,
+)
 from fd_loader.storage.routes import reading
 from fd_loader.tensor.lazy import LazyTensor
 
@@ -168,6 +177,8 @@ class RankLoad:
             with closing(pairs), overriding(self._fd_config.load_config, "is_pre_sharded", pre_sharded):
                 taken = audit.load_weights(pairs, skip_initializers=overwritten)
             audit.finish(lambda: final_pass(model, self._fd_config))
+            if is_prequantized(self._fd_config):
+                apply_block_scales(model, self._fd_config)
         return {name: tensors[name] for name in taken}
 
     def _fill_v0(

@@ -20,7 +20,8 @@ from fd_loader.loading.filling import fill_from_writer
 from fd_loader.pipeline.windows import Job
 from fd_loader.placement import Placement
 from fd_loader.plugin.engine import engine_name
-from fd_loader.plugin.live_parameters import MLA_DERIVED, snapshot
+from fd_loader.plugin.latents import MLA_DERIVED
+from fd_loader.plugin.live_parameters import snapshot
 from fd_loader.plugin.settings import cache_wanted, is_prequantized, option, recipe_of
 
 log = logger(__name__)

@@ -15,7 +15,7 @@ from fd_loader.checkpoint.config import Config
 from fd_loader.errors import LoaderError, listing
 from fd_loader.loading.filling import wants_ring
 from fd_loader.placement import Placement
-from fd_loader.quantize.recipe import INTEGER_METHODS, Recipe
+from fd_loader.quantize.recipe import IMAGE_EXPERTS, INTEGER_METHODS, Recipe
 from fd_loader.storage.routes import Routes
 
 # The first three are FastDeploy's own.
@@ -152,13 +152,14 @@ def recipe_of(fd_config: Any, config: Config) -> Recipe:
         "device": None if gpu else paddle.device.get_device().partition(":")[0],
         "MoE back end": backend if recipe.experts and backend != "cutlass" else None,
         "linear arch": linear_arch if recipe.dense in INTEGER_METHODS and linear_arch != str(arch) else None,
-        "image experts": (images := setting(quant, "image_moe_quant_type")) != setting(quant, "moe_quant_type")
+        IMAGE_EXPERTS: (images := setting(quant, "image_moe_quant_type")) != setting(quant, "moe_quant_type")
         and images,
         "channel-wise KV": setting(quant, "is_channel_wise"),
         "KV zero points": setting(quant, "has_zero_point"),
         "conversion": (kind := setting(model, "convert_type", "none")) != "none" and kind,
     }
-    notes = [recipe.unsupported, *(f"{what} {value}" for what, value in differences.items() if value)]
+    first = "" if recipe.unsupported.startswith(IMAGE_EXPERTS) else recipe.unsupported
+    notes = [first, *(f"{what} {value}" for what, value in differences.items() if value)]
     return replace(recipe, unsupported=", ".join(filter(None, notes)))
 
 

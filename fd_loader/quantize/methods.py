@@ -55,6 +55,17 @@ def is_quantized_as(parts: Mapping[str, LazyTensor], method: str | None) -> bool
     return (codes.dtype, scales.shape) == (FP8, tuple(map(_blocks, codes.shape)))
 
 
+def from_blocks(codes: LazyTensor, scales: LazyTensor, dtype: DType) -> LazyTensor:
+    """The values of a block-FP8 matrix."""
+
+    def run(filler: Filler, out: Array) -> None:
+        stored, factors = filler.fetch(codes), filler.fetch(scales).astype(FLOAT32)
+        for top, row in zip(range(0, len(out), _BLOCK), factors, strict=True):
+            out[top : top + _BLOCK] = stored[top : top + _BLOCK].astype(FLOAT32) * row.repeat(_BLOCK)[: out.shape[1]]
+
+    return compute(run, [codes, scales], [(codes.shape, dtype)])[0]
+
+
 def machete_group(matrix: LazyTensor) -> int | None:
     """The group size that Machete takes for an `[out, in]` matrix, or None if it cannot take the matrix."""
     outputs, inputs = matrix.shape

@@ -17,6 +17,7 @@ log = logger(__name__)
 
 INTEGER_METHODS = ("wint8", "wint4")
 METHODS = (*INTEGER_METHODS, "block_wise_fp8", "wfp8afp8")
+IMAGE_EXPERTS = "image experts"
 Quantization = str | Mapping[str, Any] | None
 
 _KEYS = (
@@ -27,6 +28,7 @@ _KEYS = (
     *("moe_dynamic_quant", "is_quantized", "is_moe_quantized"),
 )
 _INTERLEAVED_ARCHS = (75, 80, 86, 89, 90)
+_OTHER_WINT = f"wint weights for arch {{}} (only for {listing(_INTERLEAVED_ARCHS)})"
 _MACHETE_ARCH = 90
 _UE8M0_FROM = 100
 
@@ -74,11 +76,13 @@ class Recipe:
         arch = _arch(arch, dense or experts) if integer or blocks else 0
         unsupported = ""
         if integer and arch not in _INTERLEAVED_ARCHS:
-            unsupported = f"wint weights for arch {arch} (only for {listing(_INTERLEAVED_ARCHS)})"
+            unsupported = _OTHER_WINT.format(arch)
         if blocks and arch >= _UE8M0_FROM:
             unsupported = f"the ue8m0 scales that block_wise_fp8 has on arch {arch}"
         if blocks and set(settings.sizes("weight_block_size", 128)) != {128}:
             unsupported = f"block_wise_fp8 in blocks of {settings.get('weight_block_size')} (only of 128)"
+        if (images := settings.text("image_moe_quant_type")) not in ("", experts):
+            unsupported = unsupported or f"{IMAGE_EXPERTS} {images}"
         uses_machete = machete and arch == _MACHETE_ARCH and dense in INTEGER_METHODS
         return cls(
             dense or None,
@@ -91,6 +95,11 @@ class Recipe:
             bool(moe_gate_fp32),
             unsupported,
         )
+
+    @property
+    def can_be_built(self) -> bool:
+        """Arch 100 interleaves wint as 90 does. It keeps a key of its own, under which servers have saved entries."""
+        return self.unsupported in ("", _OTHER_WINT.format(100))
 
     def as_stored(self) -> dict[str, Any]:
         """As cache keys hash it and manifests hold it. Format 1 spells `unsupported` as "foreign"."""

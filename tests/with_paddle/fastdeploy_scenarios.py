@@ -16,11 +16,11 @@ import ml_dtypes
 import numpy as np
 import paddle
 import pytest
-import recorded_runs
 import reference_quantizers as reference
 from checkpoints import kv_scales, read_back, watch_reads, write, write_json
 from make_checkpoint import make_tensor
 from recorded_runs import CASES, RUNS, flags, run_of
+from served_models import ernie_vl, paddleocr_vl, without, written
 
 from fd_loader import LoaderError, Placement, load, plan
 from fd_loader.cli import main
@@ -235,43 +235,6 @@ def test_sequence_parallel_quantized_torch_models_load_although_stock_cannot(rec
     monkeypatch.setenv("FD_LOADER_CACHE_DIR", str(tmp_path))
     assert main(["cache", "build", str(recorded(name)), *flags(run)]) == 0
     assert loaded(recorded(name), **run) == got
-
-
-def in_block_fp8(recorded, folder, name):
-    tensors = read_back(recorded(name))
-    for key in [key for key in tensors if "_proj" in key and "_a_proj" not in key]:
-        if name.endswith("paddle"):
-            codes, scales = reference.block_wise(np.ascontiguousarray(tensors.pop(key).T))
-            stem = key.removesuffix("weight")
-            tensors |= {f"{stem}quant_weight": codes.T.copy().view(np.int8), f"{stem}weight_scale": scales.T.copy()}
-        else:
-            tensors[key], tensors[f"{key}_scale_inv"] = reference.block_wise(tensors[key])
-    mix = {"quantization": "mix_quant", "dense_quant_type": "block_wise_fp8", "moe_quant_type": "block_wise_fp8"}
-    settings = mix if name.endswith("paddle") else {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    settings["modules_to_not_convert"] = ["*.qkv_a_proj_with_mqa"]  # whose scales FastDeploy itself cannot place
-    return write(folder, tensors, {**CASES[name]["config"], "quantization_config": settings})
-
-
-@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "ernie4_5_moe_paddle"])
-@pytest.mark.parametrize("run", [{"tp": 2, "rank": 1}, {"tp": 2, "dp": 2, "ep": True, "rank": 3}])
-@pytest.mark.parametrize("asked", ["direct", "layers"])
-def test_block_fp8_checkpoints(recorded, tmp_path, monkeypatch, name, run, asked):
-    monkeypatch.setenv("FD_LOADER_ROUTE", asked)
-    if not PRE_SHARDS and ("ep" in run or name == "deepseek_v3"):
-        pytest.skip("this FastDeploy needs a GPU build's DeepEP for FP8 experts, and ignores modules_to_not_convert")
-    folder = in_block_fp8(recorded, tmp_path, name)
-    assert loaded(folder, **run) == by_stock(folder, **run)
-
-
-@recent
-@pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("by_expert", [False, True])
-def test_the_layout_of_a_block_fp8_checkpoint_is_what_the_stock_loader_makes(recorded, tmp_path, by_expert, rank):
-    folder = in_block_fp8(recorded, tmp_path, "qwen3_moe")
-    run = {"dp": 2, "ep": True} if by_expert else {"tp": 2}
-    placement = Placement(ep_size=2, ep_rank=rank) if by_expert else Placement(tp_size=2, tp_rank=rank)
-    planned = plan(folder, placement, layout="fastdeploy", arch=90)
-    assert recorded_runs.digests(planned) == by_stock(folder, rank=rank, **run)
 
 
 @pytest.mark.parametrize("quantization", [None, "wint8"])
@@ -606,40 +569,6 @@ def test_a_float16_server(recorded, tmp_path, monkeypatch, cache_status, quantiz
     assert loaded(folder, dtype="float16", **run) == right and cache_status() == "hit"
 
 
-def ernie_vl(recorded, folder):
-    """The recorded ERNIE with eight image experts, a second router, and a vision tower of one block."""
-    name, mlp, width = "ernie4_5_moe_paddle", "ernie.layers.1.mlp", 64
-    shapes = {f"{mlp}.gate.weight_1": (384, 8), f"{mlp}.moe_statics.e_score_correction_bias": (2, 8)}
-    for expert in range(8, 16):
-        shapes[f"{mlp}.experts.{expert}.up_gate_proj.weight"] = (384, 256)
-        shapes[f"{mlp}.experts.{expert}.down_proj.weight"] = (128, 384)
-    block, resampler, merged = "vision_model.blocks.0", "ernie.resampler_model", 4 * width
-    layers = {f"{block}.{norm}": (width,) for norm in ("norm1", "norm2")} | {"vision_model.ln": (width,)}
-    layers |= {f"{block}.attn.qkv": (width, 3 * width), f"{block}.attn.proj": (width, width)}
-    layers |= {f"{block}.mlp.fc1": (width, merged), f"{block}.mlp.fc2": (merged, width)}
-    for stage, inputs in (("spatial", merged), ("temporal", 2 * merged)):
-        parts = {0: (inputs, merged), 2: (merged, merged), 3: (merged,)}
-        layers |= {f"{resampler}.{stage}_linear.{index}": shape for index, shape in parts.items()}
-    for key, shape in (layers | {f"{resampler}.mlp": (merged, 384)}).items():
-        shapes |= {f"{key}.weight": shape, f"{key}.bias": shape[-1:]}
-    shapes |= {"vision_model.patch_embed.proj.weight": (3 * 14 * 14, width), f"{resampler}.after_norm.weight": (384,)}
-    vision = {"depth": 1, "embed_dim": width, "hidden_size": width, "hidden_act": "quick_gelu", "mlp_ratio": 4}
-    return changed(
-        recorded,
-        folder,
-        name,
-        {key: make_tensor(key, "float32" if "e_score" in key else "bfloat16", shape) for key, shape in shapes.items()},
-        architectures=["Ernie4_5_VLMoeForConditionalGeneration"],
-        model_type="ernie4_5_moe_vl",
-        moe_num_experts=[8, 8],
-        moe_intermediate_size=[512, 128],
-        spatial_conv_size=2,
-        temporal_conv_size=2,
-        im_patch_id=1000,
-        vision_config=vision | {"num_heads": 4, "in_channels": 3, "patch_size": 14, "spatial_merge_size": 2},
-    )
-
-
 @pytest.fixture
 def vision_towers(monkeypatch):
     """They ask Paddle for their group and for fused kernels."""
@@ -654,7 +583,7 @@ def vision_towers(monkeypatch):
 @recent
 @pytest.mark.parametrize("run", [{}, {"tp": 2, "rank": 1}, {"dp": 4, "ep": True, "rank": 2, "quantization": "wint4"}])
 def test_ernie_vl(recorded, tmp_path, monkeypatch, cache_status, vision_towers, run):
-    folder = ernie_vl(recorded, tmp_path)
+    folder = written(tmp_path, *ernie_vl())
     right = by_stock(folder, **run)
     monkeypatch.setenv("FD_ENABLE_MODEL_LOAD_CACHE", "1")
     for ending in ("), saved", "hit") if "quantization" in run else ("not quantized)",):
@@ -721,7 +650,7 @@ def test_v0_names_what_is_missing(recorded, tmp_path, monkeypatch, lost):
 
 @recent
 def test_a_parameter_that_the_constructor_initializes_must_be_loaded_too(recorded, tmp_path, vision_towers):
-    folder = ernie_vl(recorded, tmp_path)
+    folder = written(tmp_path, *ernie_vl())
     write(folder, {name: array for name, array in read_back(folder).items() if "moe_statics" not in name})
     with pytest.raises(LoaderError, match=r"layers.1.mlp.gate_correction_bias \(never loaded"):
         loaded(folder)
@@ -899,41 +828,8 @@ def test_rank_folders_are_loaded_by_the_loader_that_was_asked_for(recorded, tmp_
     assert config.load_config.load_choices == asked and got == by_stock(folder, **run)
 
 
-def paddleocr_vl(folder, without=()):
-    """A recorded decoder behind a vision tower of one block, whose head has torch's fused attention."""
-    name, tower, width = "qwen3", "visual.vision_model", 64
-    hidden, block = CASES[name]["config"]["hidden_size"], f"{tower}.encoder.layers.0"
-    norms = [f"{block}.layer_norm1", f"{block}.layer_norm2", f"{tower}.post_layernorm", f"{tower}.head.layernorm"]
-    layers = dict.fromkeys([*norms, "mlp_AR.pre_norm"], (width,))
-    layers |= {f"{block}.self_attn.{part}_proj": (width, width) for part in ("q", "k", "v", "out")}
-    for mlp in (f"{block}.mlp", f"{tower}.head.mlp"):
-        layers |= {f"{mlp}.fc1": (96, width), f"{mlp}.fc2": (width, 96)}
-    layers |= {"mlp_AR.linear_1": (4 * width, 4 * width), "mlp_AR.linear_2": (hidden, 4 * width)}
-    layers |= {
-        f"{tower}.embeddings.patch_embedding": (width, 3, 14, 14),
-        f"{tower}.head.attention.out_proj": (width,) * 2,
-    }
-    shapes = {f"{key}.weight": shape for key, shape in layers.items()} | {f"{k}.bias": s[:1] for k, s in layers.items()}
-    shapes |= {
-        f"{tower}.embeddings.position_embedding.weight": (4, width),
-        f"{tower}.embeddings.packing_position_embedding.weight": (32768, width),
-        f"{tower}.head.probe": (1, 1, width),
-        f"{tower}.head.attention.in_proj_weight": (3 * width, width),
-        f"{tower}.head.attention.in_proj_bias": (3 * width,),
-    }
-    shapes |= {key: shape for key, (_, shape) in CASES[name]["tensors"].items() if "_norm" not in key}
-    vision = {"hidden_size": width, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 4}
-    config = CASES[name]["config"] | {
-        "architectures": ["PaddleOCRVLForConditionalGeneration"],
-        "model_type": "paddleocr_vl",
-        "use_bias": False,
-        "vision_config": vision | {"image_size": 28, "patch_size": 14, "num_channels": 3, "layer_norm_eps": 1e-6},
-    }
-    return write(folder, {k: make_tensor(k, "bfloat16", s) for k, s in shapes.items() if k not in without}, config)
-
-
 def test_paddleocr_vl_starts_without_its_unused_attention_head(tmp_path, monkeypatch, cache_status):
-    folder, run = paddleocr_vl(tmp_path), {"quantization": "wint8"}
+    folder, run = written(tmp_path, *paddleocr_vl()), {"quantization": "wint8"}
     with stock():
         theirs = cpu_host.tensors(cpu_host.load(folder, **run))
     right = {name: cpu_host.raw_bytes(tensor) for name, tensor in theirs.items() if tensor._is_initialized()}
@@ -943,4 +839,5 @@ def test_paddleocr_vl_starts_without_its_unused_attention_head(tmp_path, monkeyp
         ours = cpu_host.tensors(cpu_host.load(folder, **run))
         assert {name: cpu_host.raw_bytes(ours[name]) for name in right} == right and cache_status().endswith(ending)
     with pytest.raises(LoaderError, match="1 parameter.*encoder.layers.0.self_attn.out_proj.bias"):
-        loaded(paddleocr_vl(folder, ["visual.vision_model.encoder.layers.0.self_attn.out_proj.bias"]))
+        shapes, config = paddleocr_vl()
+        loaded(written(folder, without(shapes, "encoder.layers.0.self_attn.out_proj.bias"), config))

@@ -54,6 +54,8 @@ def test_a_server_that_differs_uses_its_own_layers(
     assert host.route().startswith("layers (") and difference in host.route()
     if from_cache:
         assert digests(host.load(quantization="wint8")) == right and host.cache_status() == "hit"
+        built = fd.cached(recorded(NAME), quantization="wint8", arch=80)
+        assert built.hit and not built.entry.saved_live
 
 
 def test_machete_is_checked_through_the_servers_prepacking(host, monkeypatch):

@@ -95,7 +95,10 @@ from fd_loader.plugin import register
 paddle.distributed.init_parallel_env()
 loader = small_host.install(pytest.MonkeyPatch())[0].DefaultModelLoaderV1
 register()
-config = small_host.make_config(pathlib.Path(sys.argv[1]), dp=2, ep=True, rank=int(sys.argv[2]))
+layout = {"tp": 2} if sys.argv[3:4] == ["tp"] else {"dp": 2, "ep": True}
+config = small_host.make_config(pathlib.Path(sys.argv[1]), rank=int(sys.argv[2]), **layout)
+if sys.argv[4:] == ["build"]:
+    config.model_class = lambda config: bytearray(1 << 62)
 if sys.argv[3:] == ["slots"]:
     config.eplb_config.redundant_experts_num = 2
 if sys.argv[3:] == ["load"]:
@@ -106,12 +109,18 @@ print("serving")
 
 
 @pytest.mark.parametrize(
-    ("second", "message"),
-    [([1], "serving"), ([0], "no rank holds expert 4, 5"), ([1, "slots"], "expert slots"), ([1, "load"], "incomplete")],
+    ("first", "second", "message"),
+    [
+        ([0], [1], "serving"),
+        ([0], [0], "no rank holds expert 4, 5"),
+        ([0], [1, "slots"], "expert slots"),
+        ([0], [1, "load"], "incomplete"),
+        ([0, "tp"], [1, "tp", "build"], "MemoryError"),
+    ],
 )
-def test_a_servers_ranks_start_or_end_together(recorded, tmp_path, monkeypatch, second, message):
+def test_a_servers_ranks_start_or_end_together(recorded, tmp_path, monkeypatch, first, second, message):
     monkeypatch.setenv("PYTHONPATH", f"{TESTS}{os.pathsep}{TESTS.parent}", prepend=os.pathsep)
     (script := tmp_path / "server.py").write_text(SERVER)
-    statuses, printed = launch(tmp_path, 1, *([script, recorded("qwen3_moe"), *words] for words in ([0], second)))
+    statuses, printed = launch(tmp_path, 1, *([script, recorded("qwen3_moe"), *words] for words in (first, second)))
     assert [bool(status) for status in statuses] == [message != "serving"] * 2, printed
     assert [message in text for text in printed] == [True, True], printed

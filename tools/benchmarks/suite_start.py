@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -23,7 +24,7 @@ from typing import Any
 
 import fd_loader as fd
 from benchmarks import models, peers
-from benchmarks.harness import OURS, Result, Workspace, evict, warm
+from benchmarks.harness import OURS, Result, Workspace, evict, race, warm
 
 STOCK, LIMIT = "stock", "raw reads"
 _LAYOUTS = {"EP 8": {"dp": 8, "ep": True, "rank": 3}, "TP 4": {"tp": 4, "rank": 1}, "TP 1": {}}
@@ -38,6 +39,7 @@ def results(workspace: Workspace) -> Iterator[Result]:
         return
     compileall.compile_dir(Path(fd.__file__).parent, quiet=1)  # as installing it does
     workspace = replace(workspace, layers=min(workspace.layers, 2))  # FastDeploy's layers are slow on a CPU
+    yield from fill_alone(workspace)
     with _Host(STOCK) as stock, _Host(OURS) as ours:
         hosts = {STOCK: stock, OURS: ours}
         for family, form, layout in product(models.SERVED, ("PyTorch", "Paddle"), _PLACEMENTS):
@@ -52,6 +54,19 @@ def results(workspace: Workspace) -> Iterator[Result]:
                 yield from _race(workspace, hosts, job, ernie, layout, "wint8", cache=True)
             finally:
                 shutil.rmtree(ernie / ".cache", ignore_errors=True)
+
+
+def fill_alone(workspace: Workspace) -> Iterator[Result]:
+    """A start without its fixed costs: the planned parameters into allocated tensors, in a warmed process."""
+    for form, (layout, placement) in product(("PyTorch", "Paddle"), _PLACEMENTS.items()):
+        folder = models.served(workspace, "Qwen3-MoE", form)
+        tensors, files = fd.plan(folder, placement, layout="fastdeploy"), models.shard_files(folder)
+        ours = partial(fd.load_into, peers.allocate(tensors), tensors, progress=False)
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        for state, prepare in {"warm": warm, "cold": evict}.items():
+            contenders = {OURS: ours, LIMIT: peers.raw_reads(fd.plan(folder, placement), prepare is evict)}
+            job = f"The fill alone, {form} format, {layout}, {state}"
+            yield race(workspace, job, size, contenders, {LIMIT: 0.7}, partial(prepare, files))
 
 
 class _Host(ProcessPoolExecutor):

@@ -11,7 +11,7 @@ from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError, listing
 from fd_loader.layouts.fastdeploy.decoder import add_draft, add_main_model
 from fd_loader.layouts.fastdeploy.parameters import Parameters
-from fd_loader.layouts.fastdeploy.quirks import QUIRKS
+from fd_loader.layouts.fastdeploy.quirks import QUIRKS, REWARD_QUIRKS
 from fd_loader.placement import Placement
 from fd_loader.planning.expert_slots import require_equal_shares
 from fd_loader.planning.share import Share, share_of
@@ -34,9 +34,12 @@ def tensors(share: Share, recipe: Recipe) -> dict[str, LazyTensor]:
     family = share.index.family or ""
     if share.index.no_rules or family not in QUIRKS:
         reason = share.index.no_rules or f"it is of the {family} family"
-        raise LoaderError(f"the fastdeploy layout covers {listing(QUIRKS, 20)}, and not this model: {reason}")
-    if recipe.unsupported or recipe.kv_cache not in (None, FP8_CACHE, "block_wise_fp8"):
+        raise LoaderError(f"the fastdeploy layout covers {listing(sorted(QUIRKS), 30)}, and not this model: {reason}")
+    if not recipe.can_be_built or recipe.kv_cache not in (None, FP8_CACHE, "block_wise_fp8"):
         raise LoaderError(f"cannot produce {recipe.unsupported or f'the scales of a {recipe.kv_cache} KV cache'}")
-    parameters = Parameters(share, recipe, QUIRKS[family])
+    quirks, placement = REWARD_QUIRKS.get(share.config.architecture, QUIRKS[family]), share.placement
+    if quirks.alternating_experts and placement.tp_size * placement.ep_size > 1:
+        raise LoaderError(f"FastDeploy loads the float experts of {family} only on one rank, with no TP or EP")
+    parameters = Parameters(share, recipe, quirks)
     (add_draft if share.placement.draft else add_main_model)(parameters)
     return parameters.finish()

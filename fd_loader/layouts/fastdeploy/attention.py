@@ -11,6 +11,7 @@ from fd_loader.errors import LoaderError
 from fd_loader.host.memory import Array
 from fd_loader.layouts.fastdeploy.parameters import Parameters
 from fd_loader.pipeline.filler import Filler
+from fd_loader.quantize.methods import from_blocks, is_quantized_as
 from fd_loader.tensor.dtypes import FLOAT32
 from fd_loader.tensor.lazy import compute, stack
 
@@ -18,6 +19,12 @@ from fd_loader.tensor.lazy import compute, stack
 def add_attention(out: Parameters, prefix: str, layer: int) -> None:
     (_add_latent if out.supply.has(layer, "self_attn.kv_b_proj") else _add_grouped)(out, prefix, layer)
     out.add_linear(f"{prefix}.o_proj", layer, "self_attn.o_proj")
+    if out.supply.has(layer, "self_attn.sinks"):
+        out[f"{prefix}.attn.sinks"] = out.supply.plain(out.supply.take(layer, "self_attn.sinks", dtype=out.dtype))
+    if out.quirks.indexer:
+        out.add_norm(f"{prefix}.indexer.k_norm", layer, "self_attn.indexer.k_norm", fp32=True)
+        for name in ("wq_b", "wk", "weights_proj"):
+            out.add_linear(f"{prefix}.indexer.{name}", layer, f"self_attn.indexer.{name}")
     if out.recipe.kv_cache == FP8_CACHE:
         for side in "kv":
             _add_kv_scales(out, f"{prefix}.attn.cache_{side}", layer, side)
@@ -33,7 +40,11 @@ def _add_grouped(out: Parameters, prefix: str, layer: int) -> None:
 def _add_latent(out: Parameters, prefix: str, layer: int) -> None:
     out.add_linear(f"{prefix}.qkv_a_proj_with_mqa", layer, "self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa")
     out.add_linear(f"{prefix}.q_b_proj", layer, "self_attn.q_b_proj")
-    kv_b = out.supply.plain(out.add_linear(f"{prefix}.kv_b_proj", layer, "self_attn.kv_b_proj"))
+    weight = out.add_linear(f"{prefix}.kv_b_proj", layer, "self_attn.kv_b_proj")
+    if is_quantized_as(weight.parts, "block_wise_fp8"):
+        kv_b = from_blocks(weight.parts["weight"], weight.parts["weight_scale_inv"], out.dtype)
+    else:
+        kv_b = out.supply.plain(weight)
     for norm in ("q_a_layernorm", "kv_a_layernorm"):
         out.add_norm(f"{prefix}.{norm}", layer, f"self_attn.{norm}")
 

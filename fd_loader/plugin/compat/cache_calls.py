@@ -16,7 +16,9 @@ from fd_loader.errors import LoaderError, listing, logger
 from fd_loader.loading.filling import fill
 from fd_loader.loading.paddle_tensors import materialize
 from fd_loader.pipeline.filler import Filler
-from fd_loader.plugin.live_parameters import MLA_DERIVED, built_by, mla_layers, restoring
+from fd_loader.plugin.head import with_stored_head
+from fd_loader.plugin.latents import MLA_DERIVED, mla_layers
+from fd_loader.plugin.live_parameters import built_by, restoring
 from fd_loader.plugin.server_cache import ServerCache
 from fd_loader.plugin.settings import cache_wanted, placement_of, with_final_shapes
 
@@ -53,6 +55,7 @@ def through_cache(model: Any, fd_config: Any, load: Callable[[], Any]) -> Any:
     if cache.entry:
         try:  # the model cannot be built again from here, so damage is made good from the source
             tensors = cache.rank.tensors(rebuild=False)
+            with_stored_head(cache.rank.identity.share.checkpoint, model, fd_config)
             with restoring(model, fd_config, tensors, built_by(cache.entry)) as jobs, Filler() as filler:
                 return fill(jobs, filler, None, None)
         except LoaderError as error:
