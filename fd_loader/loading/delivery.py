@@ -17,7 +17,7 @@ from fd_loader.loading.targets import match
 from fd_loader.pipeline.executor import Pipeline
 from fd_loader.pipeline.filler import Filler, Observer
 from fd_loader.pipeline.overflow import naming_overflows
-from fd_loader.tensor.block_types import as_bytes, block_type
+from fd_loader.tensor.block_types import as_bytes, travels_as_bytes
 
 
 def stream(
@@ -98,16 +98,16 @@ def load_into(
 
 
 def deliverable(named: Named, framework: str) -> Named:
-    """The tensors in types that the framework has: Paddle takes GGUF's blocks as bytes."""
+    """The tensors in types that the framework has: Paddle takes GGUF's blocks and E8M0 scales as bytes."""
     if framework == "numpy":
         return named
     if framework != "paddle":
         raise LoaderError(f'framework must be "paddle" or "numpy", not {framework!r}')
     examples = {tensor.dtype: name for name, tensor in reversed(named)}
     for dtype, name in examples.items():
-        if not block_type(dtype):
+        if not travels_as_bytes(dtype):
             paddle_side().check_supported(name, dtype)
-    return [(name, as_bytes(tensor)) for name, tensor in named] if any(map(block_type, examples)) else named
+    return [(name, as_bytes(tensor)) for name, tensor in named] if any(map(travels_as_bytes, examples)) else named
 
 
 def deliver(

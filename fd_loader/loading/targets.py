@@ -12,7 +12,7 @@ from fd_loader.errors import LoaderError, listing
 from fd_loader.loading import paddle_side
 from fd_loader.pipeline.eager import same_bytes
 from fd_loader.pipeline.windows import Job
-from fd_loader.tensor.block_types import as_bytes
+from fd_loader.tensor.block_types import as_bytes, travels_as_bytes
 from fd_loader.tensor.lazy import LazyTensor
 
 
@@ -35,7 +35,7 @@ def match(target: Any, named: Sequence[tuple[str, LazyTensor]]) -> list[Job]:
         if out is None:
             unexpected.append(name)
             continue
-        if tensor.dtype.names and not (isinstance(out, np.ndarray) and out.dtype.names):
+        if not (isinstance(out, np.ndarray) and travels_as_bytes(out.dtype)):
             tensor = as_bytes(tensor)
         if owners[id(out)] == name:
             jobs.append((name, tensor, out))

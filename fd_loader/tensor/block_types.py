@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fd_loader.errors import LoaderError
-from fd_loader.tensor.dtypes import BYTE, DType
+from fd_loader.tensor.dtypes import BYTE, E8M0, DType
 from fd_loader.tensor.lazy import Concat, LazyTensor, View
 
 
@@ -65,13 +65,20 @@ def block_type(dtype: DType) -> BlockType | None:
     return _BY_FIELDS.get(dtype.names)
 
 
+def travels_as_bytes(dtype: DType) -> bool:
+    """Paddle has no block types, nor one for the exponents that scale MXFP4 and MXFP8."""
+    return dtype == E8M0 or bool(block_type(dtype))
+
+
 def as_bytes(tensor: LazyTensor) -> LazyTensor:
-    """A packed tensor with its rows as uint8, for frameworks that have no block types. Any other is left alone."""
-    if not block_type(tensor.dtype):
+    """A tensor that `travels_as_bytes`, with its rows as uint8. Any other is left alone."""
+    if not travels_as_bytes(tensor.dtype):
         return tensor
     if isinstance(tensor, Concat):
         return Concat([as_bytes(part) for part in tensor.parts], tensor.axis)
     (view,) = tensor.views()
+    if view.stored == E8M0:
+        return view.reinterpret(BYTE)
     check_rows(view)
     shape = (*view.shape[:-1], view.shape[-1] * view.dtype.itemsize)
     *outer, last = view.strides  # the last is 0 in padding

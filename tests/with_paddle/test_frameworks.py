@@ -45,6 +45,7 @@ def test_every_dtype(tmp_path, code, name, shape):
     (tmp_path / "model.safetensors").write_bytes(framed(header, array.tobytes()))
     planned = fd.plan(tmp_path)
     assert_same(loaded(planned), {"w": array})
+    name = "uint8" if code == "F8_E8M0" else name
     if not hasattr(paddle, name):
         with pytest.raises(fd.LoaderError, match=f"w is of type {name}, which Paddle does not have"):
             fd.stream(planned)
