@@ -17,6 +17,7 @@ from checkpoints import (
     arrays,
     assert_reads_only,
     assert_same,
+    draft_shapes,
     framed,
     kv_scales,
     loaded,
@@ -148,6 +149,34 @@ def test_experts_are_filtered_within_a_rank_folder_unless_they_were_cut(tmp_path
 def test_a_missing_shard_is_named(tmp_path, index, message):
     (write(tmp_path, TENSORS, shards=3, index=index) / SECOND).unlink()
     assert_refused(tmp_path, message)
+
+
+def test_the_index_of_another_build_is_blamed(tmp_path):
+    write(tmp_path, TENSORS, shards=2)
+    write_json(tmp_path / INDEX, {"weight_map": dict.fromkeys(TENSORS, SECOND)})
+    assert_refused(tmp_path, f"{INDEX} is of another build: it names {SECOND}.* has model-00001-of-00002")
+    (tmp_path / INDEX).unlink()
+    assert_holds(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["mtp.safetensors", "model-mtp-of-00003.safetensors"])
+@pytest.mark.parametrize("prefix", ["model.layers.2", "model.mtp_block.0"])
+def test_a_draft_that_the_index_leaves_out(tmp_path, name, prefix):
+    draft = arrays(draft_shapes(LLAMA, prefix))
+    config = LLAMA | {"model_type": "ernie4_5", "num_nextn_predict_layers": 1}
+    write_file(write(tmp_path, TENSORS, config, shards=3) / name, STALE | draft)
+    assert_holds(tmp_path, TENSORS | draft)
+    assert_same(loaded(fd.plan(tmp_path)), TENSORS)
+    assert fd.plan(tmp_path, fd.Placement(draft=True)).keys() >= draft.keys()
+
+
+def test_a_stale_or_damaged_draft_file_changes_nothing(tmp_path, caplog):
+    tensors = TENSORS | arrays({"mtp.fc.weight": (2, 2)})
+    path = write_file(write(tmp_path, tensors, shards=3) / "mtp.safetensors", {"mtp.fc.weight": np.ones(3)})
+    assert_holds(tmp_path, tensors)
+    path.write_bytes(b"")
+    assert_holds(tmp_path, tensors)
+    assert "lists the draft elsewhere" in caplog.text and "mtp.safetensors is empty" in caplog.text
 
 
 def test_tensors_that_their_shard_lacks_are_listed(tmp_path):

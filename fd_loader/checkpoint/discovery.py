@@ -28,6 +28,7 @@ INDEX = "model.safetensors.index.json"
 _RANK_FOLDER = re.compile(r"rank([0-9]+)")
 _RANK_FILE = re.compile(r"[._]tp([0-9]+)[._]")
 _SHARD = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})\.\w+")
+_DRAFT_FILE = re.compile(r"(?:.*[._-])?mtp(?:[._-].*)?\.safetensors")
 _NOT_THE_MODEL = ("optimizer", "scheduler", "master_weights", "adapter_model", "training_args", "rng_state")
 _T = TypeVar("_T")
 
@@ -40,6 +41,8 @@ class Listing:
     files: dict[Path, list[str] | None]
     """For each file, the names that an index expects in it; None to take whatever it holds."""
     is_rank: bool = False
+    drafts: tuple[Path, ...] = ()
+    """Files that the index leaves out, and that are named for a draft (MTP) block."""
 
 
 def discover(path: Path) -> list[Listing]:
@@ -120,7 +123,11 @@ def _in_folder(folder: Path) -> list[Listing]:
         else:
             continue
         used = {path.name for each in found for path in each.files}
-        if unused := [name for name in candidates if name not in used and name not in indexes]:
+        unused = [name for name in candidates if name not in used and name not in indexes]
+        if indexes and (drafts := list(filter(_DRAFT_FILE.fullmatch, unused))):
+            found = [replace(found[0], drafts=tuple(folder / name for name in drafts))]
+            unused = [name for name in unused if name not in drafts]
+        if unused:
             log.warning("%s: using %s, not %s", folder, listing(indexes or files, 2), listing(unused))
         return found
     raise LoaderError(f"{folder} holds no weights: it has no rank0 folder and no file ending in {listing(READERS)}")
@@ -150,8 +157,21 @@ def _from_index(path: Path) -> Listing:
         files[path.parent / shard] += names
     present = for_each_file(os.path.exists, files)
     if missing := [file.name for file, exists in zip(files, present, strict=True) if not exists]:
+        if not any(present) and (others := _other_build(path)):
+            # Either may be the newer, so neither is taken on a guess.
+            raise LoaderError(
+                f"{path} is of another build: it names {listing(missing, 2)}, and its folder has {listing(others, 2)}; "
+                "remove the index if it is stale, or else download its files"
+            )
         raise LoaderError(f"{path} names files that are missing: {listing(missing)}; download them again")
     return Listing(path.parent, dict(files))
+
+
+def _other_build(index: Path) -> list[str]:
+    """The weights beside an index, in its format."""
+    suffix = Path(index.name.removesuffix(".index.json")).suffix
+    names = (name for name in weight_files(_names(index.parent)) if name.endswith(suffix))
+    return [name for name in names if not (name.startswith("consolidated") or _DRAFT_FILE.fullmatch(name))]
 
 
 def _from_files(folder: Path, names: list[str]) -> list[Listing]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,12 +14,16 @@ from fd_loader.checkpoint.discovery import Listing
 from fd_loader.checkpoint.gguf import is_gguf, read_model
 from fd_loader.checkpoint.hub import find_files
 from fd_loader.checkpoint.quantization import restore_fp8, with_quantization
-from fd_loader.errors import LoaderError, listing
+from fd_loader.errors import LoaderError, listing, logger
 from fd_loader.formats import READERS
 from fd_loader.storage.files import for_each_file
 from fd_loader.tensor.lazy import LazyTensor
 
+log = logger(__name__)
+
 PathLike = str | os.PathLike[str]
+_DRAFT_NAME = re.compile(r"(?:^|\.)mtp(?:_block|_emb_norm|_hidden_norm|_linear_proj)?\.")
+_LAYER_NUMBER = re.compile(r"(?:^|\.)layers\.([0-9]{1,9})\.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -106,6 +111,8 @@ def open_checkpoint(
             files, config, tensors = read_model(found.files)
         else:
             files, tensors = list(found.files), _read(found)
+            if found.drafts and (draft := _unlisted_draft(found, tensors, config)):
+                files, tensors = [*files, *found.drafts], tensors | draft
         tensors.update(winners)
         _add_aliases(tensors, aliases or {})
         restore_fp8(tensors, config)
@@ -147,6 +154,24 @@ def _read(found: Listing) -> dict[str, LazyTensor]:
             held = {name: held[name] for name in expected}
         tensors.update(held)
     return tensors
+
+
+def _unlisted_draft(found: Listing, listed: Mapping[str, LazyTensor], config: Config) -> dict[str, LazyTensor]:
+    """Tools that rewrite an index often forget the draft's file. Nothing in it may change or stop the main model."""
+
+    def is_draft(name: str) -> bool:
+        layer = _LAYER_NUMBER.search(name)
+        return bool(_DRAFT_NAME.search(name) or (layer and config.draft_layers and 0 < config.layers <= int(layer[1])))
+
+    try:
+        draft = {name: tensor for name, tensor in read_files(found.drafts).items() if is_draft(name)}
+        if draft and listed.keys().isdisjoint(draft):
+            return draft
+        reason = "the index lists the draft elsewhere" if draft else "no tensor is named as a draft's"
+    except LoaderError as error:
+        reason = str(error)
+    log.warning("%s: not using %s: %s", found.folder, listing(path.name for path in found.drafts), reason)
+    return {}
 
 
 def _add_aliases(tensors: dict[str, LazyTensor], aliases: Mapping[str, Sequence[str]]) -> None:
