@@ -26,6 +26,38 @@ def unpack(words, bits, axis):
     return np.moveaxis(stream @ (1 << np.arange(bits)), -1, axis)
 
 
+def noise(rng, dtype, *shape):
+    """Any bits at all."""
+    return np.frombuffer(rng.bytes(np.prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(shape)
+
+
+def spread(scale, shape):
+    """A value for each block, group or row, repeated for each element. Bytes are powers of two."""
+    scale = np.exp2(scale - 127.0) if scale.dtype == np.uint8 else scale.astype(np.float64)
+    scale = scale.reshape(len(scale) if scale.ndim else 1, -1)
+    return scale.repeat(shape[0] // len(scale), 0).repeat(shape[1] // scale.shape[1], 1)
+
+
+def compressed(*groups):
+    """Each group is a format and the settings of its weights."""
+    made = [{"targets": ["Linear"], "format": name, "weights": weights} for name, weights in groups]
+    return {"quant_method": "compressed-tensors", "config_groups": {f"group_{n}": each for n, each in enumerate(made)}}
+
+
+def modelopt(algorithm, **more):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, **more}
+
+
+def quark(dtype, scheme, *stages, **more):
+    first = {"dtype": dtype, "qscheme": scheme, "ch_axis": {"per_group": -1, "per_channel": 0}.get(scheme), **more}
+    return {"quant_method": "quark", "global_quant_config": {"weight": [first, *stages] if stages else first}}
+
+
+def auto_round(packing, **more):
+    settings = {"quant_method": "auto-round", "packing_format": f"auto_round:{packing}", "bits": 4, "group_size": 32}
+    return settings | more
+
+
 @dataclass
 class Gptq:
     bits: int = 4
@@ -155,6 +187,138 @@ class ErnieTwoBit:
         return ((codes * parts["code_scale"] + parts["code_zp"]) * scales * parts["super_scales"]).T
 
 
+@dataclass
+class Declared:
+    """A form under another quantizer's settings."""
+
+    form: object
+    settings: dict
+
+    def make(self, rng, outputs, inputs):
+        return self.form.make(rng, outputs, inputs)
+
+    def dequantize(self, parts):
+        return self.form.dequantize(parts)
+
+
+@dataclass
+class PackedIntegers:
+    """compressed-tensors: codes packed along the inputs, and zero points along the outputs."""
+
+    bits: int = 4
+    group_size: int | None = 32
+    symmetric: bool = True
+    act_order: bool = False
+
+    @property
+    def group(self):
+        strategy = "group" if self.group_size else "channel"
+        return "pack-quantized", {"num_bits": self.bits, "strategy": strategy, "group_size": self.group_size}
+
+    @property
+    def settings(self):
+        return compressed(self.group)
+
+    def make(self, rng, outputs, inputs):
+        groups = inputs // (self.group_size or inputs)
+        parts = {
+            "weight_packed": noise(rng, np.int32, outputs, inputs * self.bits // 32),
+            "weight_scale": rng.random((outputs, groups)).astype(np.float16),
+            "weight_shape": np.array([outputs, inputs]),
+        }
+        if not self.symmetric:
+            parts["weight_zero_point"] = noise(rng, np.int32, outputs * self.bits // 32, groups)
+        if self.act_order:
+            parts["weight_g_idx"] = np.random.default_rng(inputs).permutation(inputs).astype(np.int32) % groups
+        return parts
+
+    def dequantize(self, parts):
+        codes, scale = unpack(parts["weight_packed"], self.bits, 1), parts["weight_scale"].astype(np.float64)
+        assert parts["weight_shape"].tolist() == list(codes.shape)
+        inputs = codes.shape[1]
+        groups = parts.get("weight_g_idx", np.arange(inputs) // (self.group_size or inputs))
+        zeros = 1 << self.bits - 1 if self.symmetric else unpack(parts["weight_zero_point"], self.bits, 0)[:, groups]
+        return (codes - zeros) * scale[:, groups]
+
+
+@dataclass
+class Floats:
+    """Floats of 4, 6 or 8 bits in blocks. NVFP4's scales are FP8, and have a scale of their own, the `second`."""
+
+    settings: dict
+    bits: int = 4
+    block: tuple = (1, 32)
+    codes: str = "weight"
+    scale: str = "weight_scale"
+    second: str = ""
+    four_axes: bool = False
+
+    def make(self, rng, outputs, inputs):
+        codes = noise(rng, np.uint8, outputs, inputs * self.bits // 8)
+        shape = (outputs // self.block[0], inputs // self.block[1])
+        if self.second or self.block[0] > 1:
+            scale = rng.uniform(1, 9, shape).astype(FP8 if self.second else np.float32)
+        else:
+            scale = rng.integers(120, 130, shape, np.uint8)
+        return {
+            self.codes: (codes & 0xF7).view(FP8) if self.bits == 8 else codes,  # without NaN
+            self.scale: scale[:, None, :, None] if self.four_axes else scale,
+            **({self.second: np.array(inputs / 7, np.float32)} if self.second else {}),
+        }
+
+    def dequantize(self, parts):
+        kind = {4: ml_dtypes.float4_e2m1fn, 6: ml_dtypes.float6_e2m3fn, 8: FP8}[self.bits]
+        values = unpack(parts[self.codes], self.bits, 1).astype(np.uint8).view(kind).astype(np.float64)
+        second = np.float64(parts[self.second].item() if self.second else 1)
+        assert parts[self.scale].size * np.prod(self.block) == values.size
+        return values * spread(parts[self.scale], values.shape) * (1 / second if "global" in self.second else second)
+
+
+@dataclass
+class ModeloptInt4:
+    """Two outputs to a byte, and a factor for each input."""
+
+    settings: dict = field(default_factory=lambda: modelopt("W4A16_AWQ", group_size=32))
+
+    def make(self, rng, outputs, inputs):
+        return {
+            "weight": noise(rng, np.uint8, outputs // 2, inputs),
+            "weight_scale": rng.random((outputs, inputs // 32), np.float32),
+            "pre_quant_scale": np.random.default_rng(inputs).random(inputs, np.float32),
+        }
+
+    def dequantize(self, parts):
+        codes = (unpack(parts["weight"], 4, 0) ^ 8) - 8
+        return codes * spread(parts["weight_scale"], codes.shape) * parts["pre_quant_scale"].astype(np.float64)
+
+
+class QuarkInt4(Awq):
+    """AWQ's layout, under the names of a plain matrix and its scales."""
+
+    NAMES = (("qweight", "weight"), ("scales", "weight_scale"), ("qzeros", "weight_zero_point"))
+
+    @property
+    def settings(self):
+        return quark("uint4", "per_group", group_size=self.group_size)
+
+    def make(self, rng, outputs, inputs):
+        parts = super().make(rng, outputs, inputs)
+        return {ours: parts[theirs] for theirs, ours in self.NAMES}
+
+    def dequantize(self, parts):
+        return super().dequantize({theirs: parts[ours] for theirs, ours in self.NAMES})
+
+
+def _compressed_floats(name, bits, group_size, **more):
+    settings = compressed((name, {"num_bits": bits, "type": "float", "group_size": group_size}))
+    return Floats(settings, bits, (1, group_size), "weight" if bits == 8 else "weight_packed", **more)
+
+
+_BLOCKS = {"num_bits": 8, "strategy": "block", "block_structure": [32, 64]}
+_SCALED_SCALES = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_scale_quant": True}
+_NVFP4 = {"block": (1, 16), "second": "weight_scale_2"}
+_DEEPSEEK_V4 = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+
 FORMATS = {
     "gptq": Gptq(),
     "gptq-2-bit": Gptq(bits=2),
@@ -172,6 +336,35 @@ FORMATS = {
     "ernie-fp8": BlockFp8(ernie=True),
     "ernie-w4a8": ErnieW4a8(),
     "ernie-2-bit": ErnieTwoBit(),
+    "compressed-int4": PackedIntegers(),
+    "compressed-int3-zeros": PackedIntegers(3, symmetric=False),
+    "compressed-int8-channel": PackedIntegers(8, None, symmetric=False),
+    "compressed-act-order": PackedIntegers(group_size=128, symmetric=False, act_order=True),
+    "compressed-fp8-channel": ScaledFp8((-1, 1), compressed(("float-quantized", {"strategy": "channel"}))),
+    "compressed-fp8-block": Floats(compressed(("float-quantized", _BLOCKS)), 8, (32, 64)),
+    "compressed-nvfp4": _compressed_floats("nvfp4-pack-quantized", 4, 16, second="weight_global_scale"),
+    "compressed-mxfp4": _compressed_floats("mxfp4-pack-quantized", 4, 32),
+    "compressed-mxfp6": _compressed_floats("mxfp6-pack-quantized", 6, 32),
+    "compressed-mxfp8": _compressed_floats("mxfp8-quantized", 8, 32),
+    "modelopt-fp8": ScaledFp8((), modelopt("FP8")),
+    "modelopt-fp8-block": Floats(modelopt("FP8_PB_WO", group_size=32), 8, (32, 32), four_axes=True),
+    "modelopt-nvfp4": Floats(modelopt("NVFP4"), **_NVFP4),
+    "modelopt-mxfp4": Floats(modelopt("W4A8_MXFP4_FP8")),
+    "modelopt-mxfp8": Floats(modelopt("MXFP8"), 8),
+    "modelopt-int4": ModeloptInt4(),
+    "quark-fp8-channel": ScaledFp8((-1,), quark("fp8_e4m3", "per_channel")),
+    "quark-fp8-block": Floats(quark("fp8_e4m3", "per_block", block_size=[32, 32]), 8, (32, 32)),
+    "quark-nvfp4": Floats(quark("fp4", "per_group", _SCALED_SCALES, group_size=16), **_NVFP4),
+    "quark-mxfp4": Floats(quark("fp4", "per_group", group_size=32)),
+    "quark-mxfp6": Floats(quark("fp6_e2m3", "per_group", group_size=32), 6),
+    "quark-int4": QuarkInt4(),
+    "auto-round-gptq": Declared(Gptq(indexed=False), auto_round("auto_gptq")),
+    "auto-round-awq": Declared(Awq(), auto_round("auto_awq")),
+    "auto-round-mxfp4": Floats(auto_round("llm_compressor", data_type="mx_fp"), codes="weight_packed"),
+    "auto-round-mxfp8": Floats(auto_round("llm_compressor", data_type="mx_fp", bits=8), 8),
+    "auto-round-fp8-block": Declared(BlockFp8(), auto_round("fp8", data_type="fp", bits=8, group_size=[32, 32])),
+    "deepseek-v4-fp8": Floats(_DEEPSEEK_V4, 8, (32, 32), scale="scale"),
+    "deepseek-v4-fp4": Floats(_DEEPSEEK_V4, scale="scale"),
 }
 
 LLAMA = {
@@ -197,13 +390,15 @@ LINEARS = {
 }
 
 
-def llama_tensors(form):
+def llama_tensors(form, **others):
+    """`others` gives some projections another form."""
     rng = np.random.default_rng(0)
     tensors = {"model.embed_tokens.weight": rng.random((16, 256), np.float32)}
     norms = ["model.norm", f"{LAYER}input_layernorm", f"{LAYER}post_attention_layernorm"]
     tensors |= {f"{name}.weight": np.ones(256, np.float32) for name in norms}
     for name, shape in LINEARS.items():
-        tensors |= {f"{LAYER}{name}.{part}": array for part, array in form.make(rng, *shape).items()}
+        parts = others.get(name.partition(".")[2], form).make(rng, *shape)
+        tensors |= {f"{LAYER}{name}.{part}": array for part, array in parts.items()}
     return tensors
 
 
@@ -212,6 +407,21 @@ def write(folder, tensors, **config):
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def check_cuts(source, form, stored, size, **others):
+    """Every rank's projections dequantize to its share of the dequantized whole."""
+    forms = {name: others.get(name.partition(".")[2], form) for name in LINEARS}
+    wholes = {name: form.dequantize(parts_of(stored, LAYER + name)) for name, form in forms.items()}
+    for rank in range(size):
+        loaded = arrays(fd.plan(source, fd.Placement(tp_size=size, tp_rank=rank), dtype="bfloat16"))
+        for name, whole in wholes.items():
+            if name.endswith(("k_proj", "v_proj")) and size > 2:
+                expected = np.split(whole, 2)[rank * 2 // size]
+            else:
+                expected = np.split(whole, size, axis=int(name.endswith(("o_proj", "down_proj"))))[rank]
+            actual = forms[name].dequantize(parts_of(loaded, LAYER + name))
+            np.testing.assert_array_equal(actual, expected, err_msg=name)
 
 
 def parts_of(tensors, prefix):

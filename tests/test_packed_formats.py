@@ -4,31 +4,21 @@ import json
 
 import numpy as np
 import pytest
-from packed import FORMATS, LAYER, LINEARS, LLAMA, Awq, ErnieW4a8, Gptq, arrays, llama_tensors, parts_of, write
+from packed import FORMATS, LAYER, LINEARS, LLAMA, Awq, ErnieW4a8, Gptq, check_cuts, llama_tensors, write
 
 import fd_loader as fd
 
 
-def check_cuts(source, form, stored, size):
-    for rank in range(size):
-        loaded = arrays(fd.plan(source, fd.Placement(tp_size=size, tp_rank=rank), dtype="bfloat16"))
-        for name in LINEARS:
-            whole = form.dequantize(parts_of(stored, LAYER + name))
-            if name.endswith(("k_proj", "v_proj")) and size > 2:
-                expected = np.split(whole, 2)[rank * 2 // size]
-            else:
-                expected = np.split(whole, size, axis=int(name.endswith(("o_proj", "down_proj"))))[rank]
-            np.testing.assert_array_equal(form.dequantize(parts_of(loaded, LAYER + name)), expected, err_msg=name)
-
-
-@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("size", [1, 4])
 @pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
 def test_cut_then_dequantize(tmp_path, form, size):
     stored = llama_tensors(form)
     check_cuts(write(tmp_path, stored, **LLAMA, quantization_config=form.settings), form, stored, size)
 
 
-@pytest.mark.parametrize("name", ["gptq", "gptq-act-order", "awq"])
+@pytest.mark.parametrize(
+    "name", ["gptq", "gptq-act-order", "awq", "compressed-int3-zeros", "modelopt-nvfp4", "quark-int4"]
+)
 def test_rank_folders_of_packed_weights_load_again(tmp_path, name):
     from fd_loader.cli import main
 

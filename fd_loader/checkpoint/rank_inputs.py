@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.kv_scales import ENDINGS, read_scales, scale_files
+from fd_loader.checkpoint.quantization import modelopt_settings
 from fd_loader.checkpoint.reading import Checkpoint, open_checkpoint
 from fd_loader.host.memory import Array
 from fd_loader.pipeline.eager import read
@@ -46,7 +46,7 @@ def rank_inputs(checkpoint: Checkpoint, placement: Placement) -> RankInputs:
         {**rank.tensors, **files[0]} if files else rank.tensors,
         files[0] if files else {},
         [(name, value) for (name, _), value in zip(scales, values, strict=True)],
-        _modelopt(checkpoint.folder / "hf_quant_config.json"),
+        modelopt_settings(checkpoint.folder),
         (checkpoint.folder / DRAFT_FOLDER).is_dir(),
     )
 
@@ -58,7 +58,3 @@ def _with_draft(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     nested = open_checkpoint(folder)
     return nested if nested.config.values else replace(nested, config=checkpoint.config)
-
-
-def _modelopt(path: Path) -> Config:
-    return Config.read(path).section("quantization") if path.is_file() else Config()

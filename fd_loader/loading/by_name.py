@@ -19,7 +19,8 @@ from fd_loader.placement import Placement
 from fd_loader.planning.cutter import Cutter
 from fd_loader.planning.model_index import ModelIndex
 from fd_loader.planning.packing import MATRICES, Packing
-from fd_loader.planning.weights import INPUT_PARTS, Weight, fuse
+from fd_loader.planning.schemes import STATED_SHAPE
+from fd_loader.planning.weights import SHARED_PARTS, Weight, fuse
 from fd_loader.tensor.dtypes import INT8, float_dtype
 from fd_loader.tensor.lazy import LazyTensor, as_lazy
 
@@ -103,13 +104,13 @@ class Weights:
             raise LoaderError(f"{prefix} is no linear layer: it has {listing(weight.parts)}; use `tensor` or `shard`")
         module = weight.module
         if module is None or weight.lacks_rule:
-            inputs = Span(_unpacked_inputs(weight.parts[matrix]) if matrix == "quant_weight" else 0)
-            module = Module(Kind.LINEAR, inputs=inputs, routed=weight.expert is not None, input_first=self._input_first)
+            out, into = map(Span, _stored_sizes(weight.parts))
+            module = Module(Kind.LINEAR, (out,), into, routed=weight.expert is not None, input_first=self._input_first)
         weight = weight.changed(module, weight.parts)
         if side and module.cut == side and not sizes:
             return weight
         lengths = zip(self._cutter.axes(weight)[matrix], weight.parts[matrix].shape, strict=True)
-        features = {axis.side: length // axis.stored * axis.logical for axis, length in lengths if axis.side}
+        features = {axis.side: module.size(axis.side) or axis.features(n) for axis, n in lengths if axis.side}
         if sizes and (min(sizes) < 1 or sum(sizes) != features["out"]):
             raise LoaderError(f"{prefix} has {features['out']} outputs, which sizes {list(sizes)} do not make up")
         outputs = tuple(Span(size, noun="outputs") for size in sizes or [features["out"]])
@@ -138,8 +139,15 @@ class Weights:
         parts = fuse(typed, self._cutter.axes).parts
         # What the layers must share is small, and is read now so that a difference is refused now.
         return {
-            part: as_lazy(t.numpy()) if len(weights) > 1 and part in INPUT_PARTS else t for part, t in parts.items()
+            part: as_lazy(t.numpy()) if len(weights) > 1 and part in SHARED_PARTS else t for part, t in parts.items()
         }
+
+
+def _stored_sizes(parts: Mapping[str, LazyTensor]) -> list[int]:
+    """A layer's outputs and inputs where it takes values to tell them, and otherwise 0."""
+    if (stated := parts.get(STATED_SHAPE)) and stated.shape == (2,):
+        return [max(0, int(size)) for size in stated.numpy()]
+    return [0, _unpacked_inputs(parts["quant_weight"]) if "quant_weight" in parts else 0]
 
 
 def _unpacked_inputs(codes: LazyTensor) -> int:

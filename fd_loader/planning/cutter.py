@@ -9,7 +9,8 @@ from functools import cache, cached_property
 
 from fd_loader.errors import LoaderError
 from fd_loader.families.modules import InexactCutError, Kind, Module, UnknownOrderError
-from fd_loader.planning.packing import MATRICES, Axes, Packing, ShapeError
+from fd_loader.planning.axes import Axes
+from fd_loader.planning.packing import MATRICES, Packing, ShapeError
 from fd_loader.planning.weights import Cut, Weight, apply, translate
 from fd_loader.tensor.block_types import block_type
 from fd_loader.tensor.lazy import LazyTensor, pad
@@ -56,7 +57,7 @@ class Cutter:
         parts = apply(cut, weight.parts)
         if module.bias_once and rank and (bias := parts.get("bias")):
             parts["bias"] = pad(bias.narrow(0, 0, 0), 0, bias.shape[0])
-        return weight.changed(self._local(module, size, rank), parts)
+        return weight.resized(self._local(module, size, rank), parts)
 
     def check_shapes(self) -> None:
         for weight in self.samples:
@@ -130,7 +131,7 @@ class Cutter:
         for span, held, cut in zip(module.outputs, module.holds, self._projections(weight), strict=True):
             alone = replace(module, input_first=self.input_first(weight), runs=1, outputs=(span,), holds=(held,))
             name = f"{weight.name.rpartition('.')[0]}.{span.name}"
-            yield weight._replace(name=name, module=alone, parts=apply(cut, weight.parts))
+            yield weight._replace(name=name).resized(alone, apply(cut, weight.parts))
 
     def end_to_end(self, weight: Weight) -> Weight:
         """A fused weight with all of Q, then K, then V, in whatever order its writer stored them."""
@@ -149,7 +150,10 @@ class Cutter:
                 raise LoaderError(
                     f"{weight} is packed as {block.name} and cannot be transposed; plan `dequantize(checkpoint)`"
                 )
-            parts |= {p: t.transpose() for p, t in parts.items() if t.ndim == 2 + module.stacked and "weight" in p}
+            alike = {part: tensor for part, tensor in parts.items() if "weight" in part or part == "scale"}
+            if any(tensor.ndim > parts["weight"].ndim for tensor in alike.values()):
+                raise LoaderError(f"{weight} has scales with more axes than itself; load it without `orientation`")
+            parts |= {part: t.transpose() for part, t in alike.items() if t.ndim == 2 + module.stacked}
         return weight.changed(self._lying(module, input_first), parts)
 
     def input_first(self, weight: Weight) -> bool:
@@ -159,7 +163,8 @@ class Cutter:
             assert weight.module
             possible = self._possible(weight, weight.module)
             if not possible:
-                self._describe(weight, _matrices(weight), bool(weight.module.input_first))  # raises, with the shapes
+                usual = bool(_fixed_orientation(weight, weight.module))
+                self._describe(weight, self._telling(weight), usual)  # raises, with the shapes
             self._orientations[key] = possible[0] if len(possible) == 1 else self.usual_input_first(weight.module)
         return self._orientations[key]
 
@@ -178,7 +183,22 @@ class Cutter:
     def is_whole(self, weight: Weight) -> bool:
         """Whether a weight from a rank's folder has the shape of the uncut one."""
         assert weight.module
-        return self._stored[0] == 1 or bool(self._possible(weight, weight.module))
+        if self._stored[0] == 1:
+            return True
+        whole = bool(self._possible(weight, weight.module))
+        if whole and self._packing.is_packed(weight.parts) and self._may_be_cut(weight, weight.module):
+            raise LoaderError(
+                f"{weight} is whole by one of the config's schemes and cut by another; load the uncut checkpoint"
+            )
+        return whole
+
+    def _may_be_cut(self, weight: Weight, module: Module) -> bool:
+        """Half a row of 8-bit codes is as long as a whole one of 4-bit codes."""
+        try:
+            local = self._local(module, *self._stored)
+        except InexactCutError:
+            return False
+        return (local.outputs, local.inputs) != (module.outputs, module.inputs) and bool(self._possible(weight, local))
 
     def _plan(self, weight: Weight, module: Module, size: int, rank: int) -> Cut:
         assert module.cut
@@ -192,7 +212,7 @@ class Cutter:
             local = weight.changed(self._local(module, size, rank), weight.parts)
             if (size, rank) != self._stored:
                 raise LoaderError(f"{weight} was cut for tp{self._stored[0]} and cannot be cut for {size} ranks")
-            if "weight" in weight.parts:
+            if "weight" in weight.parts or self._packing.is_packed(weight.parts):
                 self.input_first(local)  # refuses a shape that is neither the whole nor this rank's
             return {}
         if size == 1:
@@ -208,20 +228,27 @@ class Cutter:
         except ShapeError as error:
             raise ShapeError(f"{weight}: {error}") from None
 
+    def _telling(self, weight: Weight) -> Mapping[str, LazyTensor]:
+        """The parts that show a weight's sizes and orientation."""
+        matrices = {part: weight.parts[part] for part in MATRICES if part in weight.parts}
+        return weight.parts if self._packing.is_packed(weight.parts) else matrices or weight.parts
+
     def _possible(self, weight: Weight, module: Module) -> list[bool]:
         """The orientations in which the weight's matrix has the module's shape."""
         fixed = _fixed_orientation(weight, module)
         possible = []
         for input_first in (False, True) if fixed is None else (fixed,):
             try:
-                self._packing.describe(module, _matrices(weight), input_first)
+                self._packing.describe(module, self._telling(weight), input_first)
                 possible.append(input_first)
             except ShapeError:
                 continue
         return possible
 
     def _shown(self, weight: Weight, module: Module) -> list[bool]:
-        """The same, for a matrix that may have been cut for its rank folder."""
+        """What a matrix shows of its neighbours' orientation. It may have been cut for its rank folder."""
+        if self._packing.may_be_turned(weight.parts):
+            return []
         possible = self._possible(weight, module)
         if not possible and self._stored[0] > 1:
             return self._possible(weight, self._local(module, *self._stored))
@@ -236,10 +263,6 @@ class Cutter:
                 if len(possible := self._shown(weight, module)) == 1:
                     votes[_group(module), possible[0]] += 1
         return votes
-
-
-def _matrices(weight: Weight) -> Mapping[str, LazyTensor]:
-    return {part: weight.parts[part] for part in MATRICES if part in weight.parts} or weight.parts
 
 
 def _fixed_orientation(weight: Weight, module: Module) -> bool | None:

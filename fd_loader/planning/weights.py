@@ -15,8 +15,10 @@ from fd_loader.families.modules import Module, Side
 from fd_loader.families.purposes import is_activation_scale, is_positional
 from fd_loader.host.memory import Array
 from fd_loader.pipeline.filler import Filler
-from fd_loader.planning.packing import Axes
-from fd_loader.tensor.lazy import LazyTensor, Shape, broadcast, compute, concat, stack, take
+from fd_loader.planning.axes import Axes
+from fd_loader.planning.schemes import STATED_SHAPE
+from fd_loader.tensor.dtypes import DType
+from fd_loader.tensor.lazy import LazyTensor, Shape, broadcast, compute, concat, from_array, stack, take
 
 Cut = dict[str, tuple[int, list[range]]]
 """For each part that a cut touches: the stored axis, and the indices to keep."""
@@ -24,8 +26,9 @@ Cut = dict[str, tuple[int, list[range]]]
 _Refuse = Callable[[object], LoaderError]
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
 _INPUT_SCALES = ("activation_scale", "act_scale", "input_scale", "in_scale")
-INPUT_PARTS = (*_INPUT_SCALES, "g_idx")
-"""They describe a matrix's input, which the projections of a fused matrix share."""
+_GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale", "input_scale_2", "input_global_scale")
+SHARED_PARTS = (*_INPUT_SCALES, *_GLOBAL_SCALES, "input_zero_point", "pre_quant_scale", "g_idx", "weight_g_idx")
+"""A fused matrix has one of each for all its projections."""
 
 
 class Weight(NamedTuple):
@@ -74,8 +77,22 @@ class Weight(NamedTuple):
     def changed(self, module: Module | None, parts: Mapping[str, LazyTensor]) -> Weight:
         return Weight(self.name, self.key, module, parts, self.suffixes, self.layer, self.expert)
 
+    def resized(self, module: Module, parts: Mapping[str, LazyTensor]) -> Weight:
+        """`changed`, for a module of another size. A part that states the size states the new one."""
+        if stated := parts.get(STATED_SHAPE):
+            sizes = (module.size("out"), module.size("in"))
+            if 0 in sizes or stated.shape[-1:] != (2,):
+                raise LoaderError(f"no rule says what {self.tensor_name(STATED_SHAPE)} becomes; load it as it is")
+            parts = {**parts, STATED_SHAPE: _constant(sizes, stated.shape, stated.dtype)}
+        return self.changed(module, parts)
+
     def __str__(self) -> str:
         return self.tensor_name("weight" if "weight" in self.parts else next(iter(self.parts)))
+
+
+@lru_cache(maxsize=256)
+def _constant(row: tuple[int, ...], shape: Shape, dtype: DType) -> LazyTensor:
+    return from_array(np.full(shape, row, dtype))
 
 
 def translate(module: Module, axes: Mapping[str, Axes], side: Side, features: Sequence[range]) -> Cut:
@@ -110,12 +127,14 @@ def fuse(weights: Sequence[Weight], describe: Callable[[Weight], Mapping[str, Ax
             raise LoaderError(f"they have different tensors, {listing(sorted(weight.parts) for weight in weights)}")
         module = _fused_module(*modules)
         for part in first.parts:
-            if part not in kv_scales.PARTS:
+            if part == STATED_SHAPE:
+                parts[part] = first.parts[part]
+            elif part not in kv_scales.PARTS:
                 tensors = [weight.parts[part] for weight in weights]
                 parts[part] = _fused(part, tensors, [each[part] for each in axes], modules, refuse)
     except LoaderError as error:
         raise refuse(error) from None
-    return first.changed(module, parts)
+    return first.resized(module, parts)
 
 
 @lru_cache(maxsize=256)  # thousands of experts have the same modules
@@ -132,6 +151,12 @@ def _fused(
 ) -> LazyTensor:
     sizes = [module.size("out") for module in modules]
     positions = [next((n for n, axis in enumerate(form) if axis.side == "out"), None) for form in forms]
+    for form, at, size in zip(forms[:-1], positions, sizes, strict=False):
+        if at is not None and (form[at].sealed or size % form[at].logical):
+            raise LoaderError(f"{size} outputs end inside a {form[at].block} of {form[at].logical}")
+    # Shapes that can be joined are not enough: scales of blocks and of groups may have as many columns.
+    if len({1 if at is None else form[at].logical for form, at in zip(forms, positions, strict=True)}) > 1:
+        raise LoaderError(f"their {part} are of different schemes")
     if part in _WEIGHT_SCALES and None in positions:
         # A scale for a whole matrix becomes one for each output, shaped as the others' are if they have such.
         experts = tensors[0].shape[:1] if modules[0].stacked else ()
@@ -145,9 +170,6 @@ def _fused(
         return _shared(part, tensors, refuse)
     else:
         position = positions[0]
-    for form, at, size in zip(forms[:-1], positions, sizes, strict=False):
-        if at is not None and (form[at].sealed or size % form[at].logical):
-            raise LoaderError(f"{size} outputs end inside a {form[at].block} of {form[at].logical}")
     return concat(tensors, position)
 
 
@@ -159,7 +181,7 @@ def _spread(scale: LazyTensor, shape: Shape) -> LazyTensor:
 
 
 def _shared(part: str, tensors: list[LazyTensor], refuse: _Refuse) -> LazyTensor:
-    """A part that describes the input. It is quantized once for all projections, so its largest scale must serve."""
+    """A part that must be equal in all. But their input is quantized once, so its largest scale serves."""
     first = tensors[0]
     if any(tensor.shape != first.shape for tensor in tensors):
         raise LoaderError(f"their {part} differ")
