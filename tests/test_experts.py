@@ -127,6 +127,25 @@ def test_impossible_slots_are_refused(tmp_path, size, options, message):
         fd.plan(tmp_path, ep(size, 0, **options))
 
 
+@pytest.mark.parametrize("build", [model, stacked_model])
+@pytest.mark.parametrize(
+    "stated",
+    [{"num_experts": [8, 4]}, {"per_layer_config": {"1": {"num_experts": 4}}}, {"model_type": "novel"}],
+    ids=["a list", "per_layer_config", "only the router"],
+)
+def test_layers_may_have_different_numbers_of_experts(tmp_path, build, stated):
+    def of_layer(tensors, layer):
+        return {name: array for name, array in tensors.items() if (".layers.1." in name) == layer}
+
+    first, second = of_layer(build(QWEN_MOE), 0), of_layer(build(QWEN_MOE | {"num_experts": 4}), 1)
+    assert_same(loaded(fd.plan(write(tmp_path, first | second, QWEN_MOE | stated))), first | second)
+    keep = with_experts if build is model else with_slots
+    for placement, held in [(ep(2, 1), ([4, 5, 6, 7], [2, 3])), (ep(3, 2, redundant_experts=1), ([6, 7, 0], [0]))]:
+        assert_reads_only(fd.plan(tmp_path, placement), keep(first, held[0]) | keep(second, held[1]))
+    with fd.ExpertStore(tmp_path, budget=1 << 20, framework="numpy") as store:
+        assert list(store.sizes) == [(0, n) for n in range(8)] + [(1, n) for n in range(4)]
+
+
 @pytest.mark.parametrize("scale", ["activation_scale", "input_scale"])
 def test_every_rank_gets_all_activation_scales(tmp_path, scale):
     tensors = paddle_form(model(ERNIE_MOE, "ernie"))

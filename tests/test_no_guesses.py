@@ -23,12 +23,14 @@ from checkpoints import (
     values,
     with_experts,
     write,
+    write_json,
 )
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import fd_loader as fd
 
 SECOND_OF_TP, SECOND_OF_EP = fd.Placement(tp_size=2, tp_rank=1), fd.Placement(ep_size=2, ep_rank=1)
+DBRX = ("mlp.w1", "mlp.v1", "mlp.w2")
 
 
 def in_each_layer(shapes, dtype=np.float32):
@@ -76,6 +78,11 @@ def test_dbrx_is_not_cut_through_its_experts(tmp_path):
         tmp_path, "dbrx", d_model=16, attn_config=attention, ffn_config={"ffn_hidden_size": 16, "moe_num_experts": 6}
     )
     assert_same(loaded(fd.plan(tmp_path)), tensors)
+    second = {name: array[32:64] if ".experts." in name else array for name, array in tensors.items()}
+    assert_same(loaded(fd.plan(tmp_path, fd.Placement(ep_size=3, ep_rank=1))), second)
+    with fd.ExpertStore(tmp_path, budget=1 << 20, framework="numpy") as store:
+        assert_same(dict(store.get(1, 2)), {w: second[f"transformer.blocks.1.ffn.experts.{w}"][:16] for w in DBRX})
+    write_json(tmp_path / "config.json", {"model_type": "dbrx"})
     with pytest.raises(fd.LoaderError, match="no rule says"):
         fd.plan(tmp_path, fd.Placement(ep_size=3))
 

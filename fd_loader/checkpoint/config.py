@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ _EXPERT_COUNTS = ("moe_num_experts", "num_local_experts", "num_experts", "n_rout
 _DRAFT_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules", "num_mtp_layers")
 _OUTER_KEYS = ("model_type", "tie_word_embeddings")
 """These describe the whole model, so the outer config's value wins over that of `text_config`."""
+_LAYER = re.compile("[0-9]{1,9}")
 _FP8_METHODS = ("fp8", "block_wise_fp8", "tensor_wise_fp8", "wfp8afp8")
 
 
@@ -49,6 +51,25 @@ class Config:
         if not isinstance(value, dict):
             raise self._invalid(key, "an object")
         return Config(value, self.origin)
+
+    def changed(self, **values: Any) -> Config:
+        return replace(self, values={**self.values, **values})
+
+    def of_layer(self, layer: int) -> Config:
+        """What transformers' `per_layer_config` says of one layer, and nothing else."""
+        return self._per_layer.get(layer) or Config(origin=self.origin)
+
+    @cached_property
+    def _per_layer(self) -> dict[int, Config]:
+        listed = self.get("per_layer_config")
+        items = listed.items() if isinstance(listed, dict) else ()
+        return {int(n): Config(own, self.origin) for n, own in items if _LAYER.fullmatch(n) and isinstance(own, dict)}
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        value = self.get(key, [])
+        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+            raise self._invalid(key, "a list of strings")
+        return tuple(value)
 
     def text(self, key: str) -> str:
         value = self.get(key, "")
@@ -95,7 +116,24 @@ class Config:
 
     @property
     def experts(self) -> tuple[int, ...]:
-        """The routed experts of each group (text, then vision), or nothing."""
+        """The routed experts of each group (text, then vision), or nothing. If layers differ, the most in one."""
+        return (max(self.experts_by_layer.values()),) if self.experts_by_layer else self._usual_experts
+
+    @cached_property
+    def experts_by_layer(self) -> dict[int, int]:
+        """Empty unless the config has a count for each layer, or another one for some."""
+        key = next((key for key in _EXPERT_COUNTS if any(self.sizes(key, 0))), "")
+        # ERNIE's pair is one for text and one for images, however many layers there are.
+        if key and len(counts := self.sizes(key)) > (2 if key == "moe_num_experts" else 1):
+            if max(counts) > MOST_COUNT:
+                raise self._invalid(key, f"at most {MOST_COUNT}")
+            return {layer: count for layer, count in enumerate(counts) if count}
+        own = {layer: sum(each._usual_experts) for layer, each in self._per_layer.items() if each._usual_experts}
+        usual = sum(self._usual_experts) if own else 0
+        return dict.fromkeys(range(self.layers) if usual else (), usual) | own
+
+    @property
+    def _usual_experts(self) -> tuple[int, ...]:
         for key in _EXPERT_COUNTS:
             if counts := tuple(filter(None, self.sizes(key, 0))):
                 # transformers states one count for both of ERNIE-VL's groups, and a width for each.

@@ -7,8 +7,46 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fd_loader.checkpoint.config import Config
-from fd_loader.families import models, rewards, vision
+from fd_loader.families import hybrids, latent, models, multimodal, rewards, sparse, vision
 from fd_loader.families.blocks import Model
+
+TOLERANT: dict[str, Callable[[Config], Model]] = {
+    "afmoe": sparse.afmoe,
+    "axk1": latent.axk1,
+    "beam": sparse.beam,
+    "cohere2_moe": sparse.cohere2_moe,
+    "deepseek_v4": latent.deepseek_v4,
+    "dots1": sparse.dots1,
+    "exaone_moe": sparse.exaone_moe,
+    "flex_olmo": sparse.flex_olmo,
+    "glm4v_moe": multimodal.glm4v_moe,
+    "granitemoe_swa": sparse.granite_swa,
+    "granitemoeshared": sparse.granite_shared,
+    "hunyuan_v1_moe": sparse.hunyuan,
+    "hy_v3": sparse.hy_v3,
+    "kimi_k25": multimodal.kimi_k25,
+    "kolibri1": sparse.kolibri,
+    "laguna": hybrids.laguna,
+    "llama4": multimodal.llama4,
+    "llama4_text": sparse.llama4,
+    "mellum": sparse.mellum,
+    "mimo_v2_flash": hybrids.mimo_v2,
+    "minicpm5_moe": sparse.minicpm5,
+    "minimax_m2": sparse.minimax_m2,
+    "mistral4": latent.mistral4,
+    "olmoe": sparse.olmoe,
+    "phimoe": sparse.phimoe,
+    "qwen3_5": multimodal.qwen3_5,
+    "qwen3_5_moe": multimodal.qwen3_5,
+    "qwen3_5_moe_text": hybrids.qwen3_next,
+    "qwen3_5_text": hybrids.qwen3_next,
+    "qwen3_next": hybrids.qwen3_next,
+    "solar_open": sparse.solar_open,
+    "step3p5": hybrids.step3p5,
+    "step3p7": multimodal.step3p7,
+}
+"""Families whose rules follow transformers' classes alone. Their makers also publish variants with code of their own,
+so a checkpoint that does not fit counts as a model of no family: it loads whole or by expert, and is never cut."""
 
 FAMILIES: dict[str, Callable[[Config], Model]] = {
     "deepseek_v2": models.deepseek_v2,
@@ -36,8 +74,12 @@ FAMILIES: dict[str, Callable[[Config], Model]] = {
     "qwen3_vl_moe": vision.qwen3_vl_moe,
     "step3_text": models.step3,
     "step3_vl": models.step3_vl,
+    **TOLERANT,
 }
 """By the config's `model_type`."""
+
+ALIASES = {"kimi_k2": "deepseek_v3"}
+"""Model types that are another's architecture in every respect."""
 
 _ATTENTION_DEFAULTS = {
     "qwen3": {"head_dim": 128},
@@ -46,30 +88,20 @@ _ATTENTION_DEFAULTS = {
     "ernie4_5": {"head_dim": 128, "num_key_value_heads": 2},
     "gpt_oss": {"head_dim": 64, "num_key_value_heads": 8},
 }
-_GRANITE_STACKS = ("block_sparse_moe.input_linear", "block_sparse_moe.output_linear")
-_STEP_STACKS = ("moe.gate_proj", "moe.up_proj", "moe.down_proj")
-STACKS = {
-    "ergo": ("feed_forward.up_proj", "feed_forward.down_proj", "feed_forward.expert_output_norm"),
-    "granitemoehybrid": _GRANITE_STACKS,
-    "granitemoeshared": _GRANITE_STACKS,
-    "step3p5": _STEP_STACKS,
-    "step3p7": _STEP_STACKS,
-}
-"""For models of no family whose names do not show it: the modules that stack their experts."""
 
 
 def family_of(config: Config) -> str | None:
     """The config's key in `FAMILIES`. Without a known `model_type`, `Qwen3MoeForCausalLM` stands for `qwen3_moe`."""
-    if config.text("model_type") in FAMILIES:
-        return config.text("model_type")
+    if (model_type := ALIASES.get(config.text("model_type"), config.text("model_type"))) in FAMILIES:
+        return model_type
     stem = config.architecture.partition("For")[0].replace("_", "").lower()
     return next((name for name in FAMILIES if name.replace("_", "") == stem), None)
 
 
 def ties_by_default(config: Config) -> bool:
-    """What a config without `tie_word_embeddings` means. Of the model classes that we know, only ERNIE's tie."""
+    """What a config without `tie_word_embeddings` means. Few of the model classes that we know tie."""
     family = family_of(config)
-    return not (family and config.architecture) or family.startswith("ernie")
+    return not (family and config.architecture) or family.startswith(("ernie", "cohere", "kimi"))
 
 
 def with_class_defaults(config: Config, key_shape: tuple[int, ...]) -> Config:

@@ -6,9 +6,9 @@ module holds is named alike in all of them, which is how a model is known to be 
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.kv_scales import attention_parts, fastdeploy_module
@@ -17,9 +17,12 @@ from fd_loader.families.purposes import ROUTING_BIAS
 from fd_loader.placement import Role
 
 Modules = dict[str, Module]
+_Kind = TypeVar("_Kind", bound=Hashable)
 
 WHOLE = Module(Kind.WHOLE)
 """A tensor of any shape that is never cut, and that a model may or may not have."""
+
+NORMS = ("input_layernorm", "post_attention_layernorm")
 
 TOGETHER = (
     {(f"self_attn.{side}_norm", "weight") for side in "qk"},
@@ -41,6 +44,33 @@ class Model:
     """The names of the encoders that feed the first layer."""
     tower_parts: tuple[str, ...] = ()
     """Pieces of names that must occur if the config has a `vision_config`."""
+    whole_towers: bool = False
+    """Every rank of the first stage holds the towers whole, whatever they are made of."""
+    tail: tuple[str, ...] = ()
+    """How the keys in `top` begin that follow the last layer, besides the final norm and the head."""
+    varying: Sequence[Modules] = ()
+    """If layers differ in more than being dense or sparse, what each has instead of `layer`. Peers share one."""
+
+    def of_layer(self, number: int | None) -> Modules:
+        return self.varying[number] if number is not None and number < len(self.varying) else self.layer
+
+
+def by_layer(model: Model, kinds: Sequence[_Kind], block: Callable[[_Kind], Modules]) -> Model:
+    """Each layer also has the block of its kind."""
+    forms = {kind: model.layer | block(kind) for kind in set(kinds)}
+    return replace(model, varying=[forms[kind] for kind in kinds])
+
+
+def with_whole_towers(model: Model, *towers: str) -> Model:
+    return replace(model, towers=towers, whole_towers=True)
+
+
+def also_as(modules: Modules, spellings: Mapping[str, str]) -> Modules:
+    """The modules, and again under other names: each spelling stands for a usual beginning of theirs."""
+    for other, usual in spellings.items():
+        found = {name: module for name, module in modules.items() if f"{name}.".startswith(f"{usual}.")}
+        modules = modules | {other + name.removeprefix(usual): module for name, module in found.items()}
+    return modules
 
 
 def column(inputs: Span, *outputs: Span) -> Module:
@@ -57,6 +87,10 @@ def replicated(inputs: Span = ANY, *outputs: Span) -> Module:
 
 def norm(size: int = 0) -> Module:
     return Module(Kind.WHOLE, (Span(size),), needs=("weight",))
+
+
+def channels(*outputs: Span) -> Module:
+    return Module(Kind.CHANNELS, outputs, cut="out", needs=("weight",))
 
 
 def needed(module: Module, condition: object) -> Module:
@@ -82,7 +116,7 @@ def hidden(config: Config) -> Span:
     return Span(config.size("hidden_size"))
 
 
-def decoder(config: Config, layer: Modules, **facts: Any) -> Model:
+def decoder(config: Config, layer: Modules, norms: Sequence[str] = NORMS, **facts: Any) -> Model:
     """A language model around its layers: vocabulary, norms, and the parts of a multi-token-prediction block."""
     width = hidden(config)
     vocabulary = (Span(config.size("vocab_size"), noun="vocabulary rows", surplus="spread"),)
@@ -98,10 +132,10 @@ def decoder(config: Config, layer: Modules, **facts: Any) -> Model:
         "embed_tokens": needed(embedding, False),
     }
     draft = {name: replace(module, holds=(name,), layers="draft") for name, module in draft.items()}
-    norms = {name: replace(plain, holds=(name,)) for name in ("input_layernorm", "post_attention_layernorm")}
+    between = {name: replace(plain, holds=(name,)) for name in norms}
     ends = {"embed_tokens": embedding, "norm": plain, "lm_head": head}
     return Model(
-        {**norms, **draft, **layer},
+        {**between, **draft, **layer},
         {
             **{name: replace(module, holds=(name,)) for name, module in ends.items()},
             "mtp_emb_norm.*": draft["enorm"],
@@ -112,19 +146,28 @@ def decoder(config: Config, layer: Modules, **facts: Any) -> Model:
     )
 
 
-def attention(config: Config, *, qkv_bias: bool = False, o_bias: bool = False, qk_norm: bool = False) -> Modules:
-    """Multi-head or grouped-query attention."""
-    width, heads = hidden(config), config.size("num_attention_heads")
-    head_size = config.size("head_dim", width.size // heads)
+def head_spans(config: Config) -> tuple[Span, Span]:
+    """The queries and the keys."""
+    heads = config.size("num_attention_heads")
+    head_size = config.size("head_dim", hidden(config).size // heads)
     kv_heads = heads if config.get("num_key_value_heads") == -1 else config.size("num_key_value_heads", heads)
-    q = Span(heads, head_size, "attention heads", "q_proj")
-    k, v = (Span(kv_heads, head_size, "KV heads", name, "repeat") for name in ("k_proj", "v_proj"))
+    return Span(heads, head_size, "attention heads", "q_proj"), Span(
+        kv_heads, head_size, "KV heads", "k_proj", "repeat"
+    )
+
+
+def attention(
+    config: Config, *, qkv_bias: bool = False, o_bias: bool = False, qk_norm: bool = False, value_size: int = 0
+) -> Modules:
+    """Multi-head or grouped-query attention. A head's values are as wide as its keys, unless `value_size` differs."""
+    width, (q, k) = hidden(config), head_spans(config)
+    v = replace(k, name="v_proj", unit=value_size or k.unit)
     projections = {span.name: column(width, span) for span in (q, k, v)}
     projections["qkv_proj"] = replace(column(width, q, k, v), holds=tuple(projections))
     modules = {
         **biased(projections, qkv_bias),
-        **biased({"o_proj": _output_projection(q, width)}, o_bias),
-        **dict.fromkeys(["q_norm", "k_norm"], needed(norm(head_size), qk_norm)),
+        **biased({"o_proj": _output_projection(replace(q, unit=v.unit), width)}, o_bias),
+        **dict.fromkeys(["q_norm", "k_norm"], needed(norm(q.unit), qk_norm)),
         "sinks": _per_head(q),
     }
     # KV-cache scales hold nothing of the model's, and may be stored twice. They have checks of their own.
@@ -216,6 +259,11 @@ def routing_bias(name: str, *groups: int) -> Modules:
     """ERNIE stores it apart from the router, with a row for each group of experts."""
     holds = tuple(_of_group("mlp.moe_statics", group) for group in groups)
     return {name: Module(Kind.ROUTER, role="ffn", layers="sparse", holds=holds, needs=(ROUTING_BIAS,))}
+
+
+def choice_bias(*names: str) -> Modules:
+    """A routing bias that is a tensor of its own, under any of these names."""
+    return dict.fromkeys(names, replace(norm(), role="ffn", layers="sparse", holds=(f"mlp.{ROUTING_BIAS}",)))
 
 
 def experts(prefix: str, modules: Modules, group: int = 0) -> Modules:

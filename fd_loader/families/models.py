@@ -11,6 +11,7 @@ from fd_loader.families.blocks import (
     Modules,
     attention,
     biased,
+    by_layer,
     column,
     decoder,
     experts,
@@ -126,7 +127,18 @@ def deepseek_v3(config: Config) -> Model:
 
 
 def deepseek_v32(config: Config) -> Model:
-    return _deepseek(config, latent_attention(config, indexer=True), "noaux_tc")
+    """Some of GLM-5's layers have no indexer, and attend to what the layer before chose."""
+    model = _deepseek(config, latent_attention(config, indexer=True), "noaux_tc")
+    optional = {name: needed(module, False) for name, module in model.layer.items() if ".indexer." in name}
+    return by_layer(model, _with_indexer(config), lambda own: {} if own else optional)
+
+
+def _with_indexer(config: Config) -> list[bool]:
+    kinds = config.get("indexer_types") or config.get("index_topk_pattern")
+    if isinstance(kinds, str | list):
+        return [kind not in ("shared", "S") for kind in kinds]
+    step, offset = config.size("index_topk_freq", 0) or 1, config.sizes("index_skip_topk_offset", 2)[0]
+    return [max(layer - offset + 1, 0) % step == 0 for layer in range(config.layers)]
 
 
 def _deepseek(config: Config, layer: Modules, usual_routing: str) -> Model:

@@ -28,6 +28,7 @@ class Kind(Enum):
     EMBEDDING = auto()
     HEAD = auto()
     PER_HEAD = auto()  # values that follow the attention heads: KV-cache scales, sinks
+    CHANNELS = auto()  # values for each of the outputs, along their first axis: a norm of all heads, a convolution
     WHOLE = auto()  # norms and the like: never cut, never transposed
 
 
@@ -74,6 +75,8 @@ class Module:
     """It belongs to a routed expert."""
     stacked: bool = False
     """Its tensors have a leading axis of experts."""
+    rows: int = 1
+    """How many indices of that axis each expert takes."""
     input_first: bool | None = None
     """Set where the orientation is the same in every checkpoint."""
     whole_with_sequences: bool = False

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fd_loader.errors import LoaderError, listing
-from fd_loader.families.blocks import TOGETHER
+from fd_loader.families.blocks import TOGETHER, Modules
 from fd_loader.families.modules import Module
 from fd_loader.families.purposes import ROUTING_BIAS, is_activation_scale, is_positional, is_quantization_part
 from fd_loader.planning.expert_choice import ExpertChoice
@@ -63,9 +63,13 @@ class Completeness:
                 raise lacks(self._folder, f"layer {absent} of {count}")
             self._check_ends()
             self._check_towers()
-        self._check_needs()
-        self._check_quantization()
-        self._check_unlisted()
+        peers: defaultdict[int, dict[int, _Layer]] = defaultdict(dict)
+        for number, layer in sorted(self._layers.items()):
+            peers[id(self._index.model.of_layer(number))][number] = layer
+        for layers in peers.values():
+            self._check_needs(layers, self._index.model.of_layer(min(layers)))
+            self._check_quantization(layers)
+            self._check_unlisted(layers)
 
     def _check_ends(self) -> None:
         held = _held(weight for weight in self._outside if weight.key in ("embed_tokens", "norm", "lm_head"))
@@ -91,16 +95,16 @@ class Completeness:
                 if absent := sorted(expected - blocks[number]):
                     raise lacks(self._folder, listing(f"{prefix}{number}.{rest}" for rest in absent))
 
-    def _check_needs(self) -> None:
+    def _check_needs(self, layers: Mapping[int, _Layer], listed: Modules) -> None:
         """A layer needs what the family asks of its kind, and whatever else of that kind its peers have."""
-        modules = self._index.model.layer.values() if self._index.config.describes_model else ()
+        modules = listed.values() if self._index.config.describes_model else ()
         needs = {(held, part): module for module in modules for held in module.holds for part in module.needs}
-        for layer in self._layers.values():
+        for layer in layers.values():
             needs |= {need: weight.module for weight in layer if weight.module for need in _held([weight])}
         for companions in TOGETHER:
             if found := companions & needs.keys():
                 needs |= dict.fromkeys(sorted(companions), needs[min(found)])
-        for number, layer in sorted(self._layers.items()):
+        for number, layer in layers.items():
             kinds, held = self._kinds(number, layer), _held(layer.weights)
             wanted = {need: module for need, module in needs.items() if module.layers in kinds}
             for prefix, group, weights in layer.experts:
@@ -121,10 +125,10 @@ class Completeness:
             kinds.add("dense")
         return kinds | {"all", "draft"} if self._is_draft else kinds | {"all"}
 
-    def _check_quantization(self) -> None:
+    def _check_quantization(self, layers: Mapping[int, _Layer]) -> None:
         """Layers may be quantized in different ways, but matrices that are stored alike need the same scales."""
         forms: defaultdict[object, list[Weight]] = defaultdict(list)
-        for weight in (weight for layer in self._layers.values() for weight in layer if weight.module):
+        for weight in (weight for layer in layers.values() for weight in layer if weight.module):
             if part := _values(weight):
                 forms[weight.key, part, weight.parts[part].dtype, weight.parts[part].shape].append(weight)
         for weights in forms.values():
@@ -148,9 +152,9 @@ class Completeness:
         blocked = part == "weight" and settings.get("weight_block_size")
         return {"scales" if part == "blocks" else "weight_scale_inv" if blocked else "weight_scale"}
 
-    def _check_unlisted(self) -> None:
+    def _check_unlisted(self, layers: Mapping[int, _Layer]) -> None:
         """The family cannot say which layers need a tensor that it does not know. If most have it, all need it."""
-        names = {number: set(_unlisted(layer.weights)) for number, layer in self._layers.items()}
+        names = {number: set(_unlisted(layer.weights)) for number, layer in layers.items()}
         for sparse in (False, True):
             peers = sorted(number for number in names if (number in self._with_experts) == sparse)
             for name, count in Counter(name for number in peers for name in names[number]).items():

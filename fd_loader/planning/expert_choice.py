@@ -22,6 +22,7 @@ from fd_loader.tensor.dtypes import FLOATS
 from fd_loader.tensor.lazy import LazyTensor, take
 
 _ROUTES = re.compile(r"expert|moe|router|gate_inp|\.gate$")
+_ROUTER = re.compile(r"\.(?:gate|router|ffn_gate_inp|gate_weight)\b")
 _ALL_EXPERTS = "load it with ep_size 1, and no expert map or redundant experts"
 
 
@@ -40,8 +41,12 @@ class ExpertChoice:
         # A draft block has its own number of experts, which no config states.
         stated = () if placement.draft else index.config.experts
         self.counts = (stated or _count(submodel.expert_sets, stacks, routers)) if self.layers else ()
+        """The experts of each group. If layers differ, the most that one has."""
         self._ends = list(accumulate(self.counts))
-        self._slots = cache(lambda row: local_experts(placement, self.counts, row))
+        self._own_counts: dict[int | str, int] = {}
+        self._own_counts.update(index.config.experts_by_layer.items() if stated else ())
+        self._find_own_counts(submodel, stacks)
+        self._slots = cache(lambda counts, row: local_experts(placement, counts, row))
         hidden = index.no_rules and not self.layers and any(_ROUTES.search(w.name) for w in submodel.weights)
         self.unlocated = stated if hidden else ()
         """The experts that the config states, if no rule finds them. A dense model may state some and route nothing."""
@@ -58,21 +63,28 @@ class ExpertChoice:
                     raise index.no_rule(weight, "whether it stacks the experts", _ALL_EXPERTS)
             self.check_located()
 
-    def slots(self, layer: int | None) -> list[int]:
+    def counts_in(self, layer: int | None, name: str = "") -> tuple[int, ...]:
+        """The experts of each group in one layer. Outside the layers, a tensor's `name` says which block is meant."""
+        count = self._own_counts.get(_block(name) if layer is None else layer)
+        return (count,) if count else self.counts
+
+    def slots(self, layer: int | None, name: str = "") -> list[int]:
         """The expert in each of this rank's slots."""
-        return self._slots(layer_map(self._placement, layer or 0, self.layers, self._index.config.layers))
+        row = layer_map(self._placement, layer or 0, self.layers, self._index.config.layers)
+        return self._slots(self.counts_in(layer, name), row)
 
     def in_stack(self, weight: Weight) -> list[int]:
         """The experts that this rank keeps of a stacked weight, slot by slot."""
-        return [number for number in self.slots(weight.layer) if number in self._stacked_numbers(weight)]
+        numbers = self._stacked_numbers(weight)
+        return [number for number in self.slots(weight.layer, weight.name) if number in numbers]
 
     def group(self, number: int) -> int:
         """Text and vision experts are numbered in one sequence, and are groups of their own."""
-        return bisect_right(self._ends, number)
+        return bisect_right(self._ends, number, hi=len(self._ends) - 1)
 
     def owned(self, expert_set: LayerExperts) -> list[int]:
         """The rank's experts, each once."""
-        return sorted(set(self.slots(expert_set.layer)))
+        return sorted(set(self.slots(expert_set.layer, expert_set.prefix)))
 
     def samples(self, expert_set: LayerExperts) -> list[int]:
         """In each group, one expert for each set of tensors that its experts have."""
@@ -95,8 +107,10 @@ class ExpertChoice:
         """The rank's slots of a stacked weight, in order. Any other weight is whole."""
         if not (self._chooses and is_stack(weight)):
             return weight
-        first = self._stacked_numbers(weight).start
-        kept = runs(number - first for number in self.in_stack(weight))
+        assert weight.module
+        first, rows = self._stacked_numbers(weight).start, weight.module.rows
+        slots = runs(number - first for number in self.in_stack(weight))
+        kept = [range(run.start * rows, run.stop * rows) for run in slots]
         chosen = {part: take(weight.parts[part], 0, kept) for part in shared_out(weight)}
         return weight.changed(weight.module, {**weight.parts, **chosen})
 
@@ -108,7 +122,7 @@ class ExpertChoice:
             block, _, rest = stack.name.rpartition(".")
         module, slots = _of_one_expert(stack.module), self.in_stack(stack)
         for expert, slot in {expert: slot for slot, expert in enumerate(slots)}.items():
-            parts = {part: t.select(0, slot) if t.shape[:1] == (len(slots),) else t for part, t in stack.parts.items()}
+            parts = {part: _in_slot(tensor, slot, len(slots), module.rows) for part, tensor in stack.parts.items()}
             name = f"{block}.experts.{expert}.{rest}".removesuffix(".")
             yield stack._replace(name=name, module=module, parts=parts, expert=expert)
 
@@ -120,6 +134,8 @@ class ExpertChoice:
             )
 
     def _may_hold_experts(self, weight: Weight) -> bool:
+        if weight.module and not weight.module.routed:
+            return False
         if ".experts." in f"{weight.name}.":
             return bool(shared_out(weight))
         if weight.module or (weight.layer is None and self._index.root is not None):
@@ -130,22 +146,41 @@ class ExpertChoice:
 
     def _stacked_numbers(self, weight: Weight) -> range:
         """A family's stack holds one group."""
-        if weight.lacks_rule or not weight.module or weight.module.group >= len(self.counts):
-            return range(self._ends[-1])
-        return range((end := self._ends[weight.module.group]) - self.counts[weight.module.group], end)
+        counts = self.counts_in(weight.layer, weight.name)
+        if weight.lacks_rule or not weight.module or weight.module.group >= len(counts):
+            return range(sum(counts))
+        return range(first := sum(counts[: weight.module.group]), first + counts[weight.module.group])
+
+    def _find_own_counts(self, submodel: Submodel, stacks: Sequence[Weight]) -> None:
+        """Without rules, a block has the experts that it stores if its router is for just those.
+
+        A layer may have fewer than the config states, as after pruning. The config says nothing of a tower's blocks.
+        """
+        if not self._index.no_rules or len(self.counts) != 1:
+            return
+        stored = {(each.layer, _block(each.prefix)): each.names.last + 1 for each in submodel.expert_sets}
+        for weight in stacks:
+            stored |= {(weight.layer, _block(weight.name)): t.shape[0] for t in weight.parts.values() if t.ndim > 2}
+        for (layer, block), count in stored.items():
+            if count < self.counts_in(layer)[0] or (layer is None and self.counts[0] < count <= MOST_COUNT):
+                beside = (w.named() for w in submodel.weights if f"{w.name}.".startswith(block) and not w.module)
+                fitting = (name for each in beside for name, t in each.items() if t.ndim == 2 and count in t.shape)
+                # A whole load takes any matrix for the router, since it is right whatever the count.
+                if any(not self._chooses or _ROUTER.search(name, len(block) - 1) for name in fitting):
+                    self._own_counts[block if layer is None else layer] = count
 
     def _check_stack(self, weight: Weight) -> None:
+        assert weight.module
         count = len(self._stacked_numbers(weight))
         for part in shared_out(weight):
-            if (shape := weight.parts[part].shape)[0] != count:
+            if (shape := weight.parts[part].shape)[0] != count * weight.module.rows:
                 raise LoaderError(f"{weight.tensor_name(part)} has shape {shape}, and should stack {count} experts")
 
     def _check_set(self, expert_set: LayerExperts) -> None:
         """No expert is absent, or has only some of the tensors of another in its group."""
-        names, total = expert_set.names, self._ends[-1]
-        if names.last >= total:
-            raise LoaderError(f"{expert_set.prefix}{names.last} is beyond the {total} experts of the config")
-        count = names.last + 1 if names.last + 1 < total and self._has_fewer(expert_set) else total
+        names, count = expert_set.names, sum(self.counts_in(expert_set.layer, expert_set.prefix))
+        if names.last >= count:
+            raise LoaderError(f"{expert_set.prefix}{names.last} is beyond the {count} experts of the config")
         absent = [] if len(names) == count else [next(n for n in range(count) if n not in names)]
         samples = self.samples(expert_set)
         for number in absent + samples:
@@ -155,17 +190,12 @@ class ExpertChoice:
                 lacking = listing(f"{expert_set.prefix}{number}.{tail}" for tail in sorted(fuller - tails))
                 raise LoaderError(f"the checkpoint lacks {lacking}; restore the model's files")
 
-    def _has_fewer(self, expert_set: LayerExperts) -> bool:
-        """Whether a layer of an unknown family has a router for just its own experts, as after pruning."""
-        block, index = expert_set.prefix.removesuffix("experts."), self._index
-        beside = (t for w in index.main.weights if w.name.startswith(block) for t in w.parts.values() if t.ndim == 2)
-        return bool(index.no_rules) and not self._chooses and any(expert_set.names.last + 1 in t.shape for t in beside)
-
     def _check_router(self, router: Weight) -> None:
         assert router.module
         if router.layer not in self.layers:
             raise LoaderError(f"layer {router.layer} has a router, {router}, and none of its experts")
-        count, width = self.counts[min(router.module.group, len(self.counts) - 1)], router.module.size("in")
+        counts = self.counts_in(router.layer)
+        count, width = counts[min(router.module.group, len(counts) - 1)], router.module.size("in")
         for part, tensor in router.parts.items():
             if part == "weight":
                 packing = block.values if (block := block_type(tensor.dtype)) else 1
@@ -190,6 +220,19 @@ def with_experts(tensors: Mapping[str, LazyTensor], owned: Container[int]) -> di
         for name, tensor in tensors.items()
         if (number := expert_number(name)) is None or number in owned or is_activation_scale(name)
     }
+
+
+def _block(name: str) -> str:
+    """What the names of some experts and their router begin with."""
+    block, found, _ = f"{name}.".partition(".experts.")
+    return f"{block if found else name.rpartition('.')[0]}."
+
+
+def _in_slot(tensor: LazyTensor, slot: int, slots: int, rows: int) -> LazyTensor:
+    """One expert's part of a stacked tensor, or all of one that the experts share."""
+    if tensor.shape[:1] != (slots * rows,):
+        return tensor
+    return tensor.select(0, slot) if rows == 1 else tensor.narrow(0, slot * rows, (slot + 1) * rows)
 
 
 @lru_cache(maxsize=64)  # the cutter remembers its work by module, so equal ones must be the same one

@@ -13,13 +13,16 @@ from itertools import accumulate
 from fd_loader.checkpoint.config import MOST_COUNT, Config, MissingKeyError
 from fd_loader.checkpoint.kv_scales import FASTDEPLOY_MODULES
 from fd_loader.errors import LoaderError
-from fd_loader.families import FAMILIES, STACKS, family_of, qkv_runs, with_class_defaults
+from fd_loader.families import FAMILIES, TOLERANT, family_of, qkv_runs, with_class_defaults
 from fd_loader.families.blocks import Model, Modules
-from fd_loader.families.modules import Kind, Module
+from fd_loader.families.modules import Module
+from fd_loader.families.stacks import NAMED_STACK, stacks_of
 from fd_loader.planning.weights import Weight
 from fd_loader.tensor.lazy import LazyTensor
 
-_LAYER = re.compile(r"((?:.*?\.)?)(layers|mtp_block|blk)\.([0-9]{1,9})\.(.*)", re.DOTALL)
+_BLOCKS = r"(?:(?<=^transformer\.)|(?<=^language_model\.model\.))blocks"
+"""Mostly a tower's, but DBRX calls its layers so, and transformers does when it saves Kimi K2.5."""
+_LAYER = re.compile(rf"((?:.*?\.)?)(layers|mtp_block|blk|{_BLOCKS})\.([0-9]{{1,9}})\.(.*)", re.DOTALL)
 _EMBEDDING = re.compile(r"((?:.*\.)?)embed_tokens\.\w+", re.DOTALL)
 _DRAFT_MARKS = ("eh_proj", "enorm", "hnorm")
 _NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")
@@ -34,7 +37,7 @@ _JOINED_PARTS = {
 }
 """Stacked tensors that are bare parameters add their part with an underscore: `down_proj_bias`."""
 
-_STACKED_BY_NAME = Module(Kind.WHOLE, role="ffn", routed=True, stacked=True)
+_ENDS = ("embed_tokens", "norm", "lm_head")
 
 
 class ExpertNames(dict[int, list[str]]):
@@ -64,7 +67,7 @@ class LayerExperts:
     """One layer's experts that have tensors of their own. Most belong to other ranks, so they stay names for now."""
 
     prefix: str
-    """Up to and including `experts.`."""
+    """All that precedes an expert's number."""
     key: str
     layer: int | None
     names: ExpertNames
@@ -79,9 +82,9 @@ class Submodel:
 
 
 class ModelIndex:
-    """What a set of tensors is, by the rules of its family."""
+    """What a set of tensors is, by the rules of its family. Given a `misfit`, the reason why those do not apply."""
 
-    def __init__(self, tensors: Mapping[str, LazyTensor], config: Config) -> None:
+    def __init__(self, tensors: Mapping[str, LazyTensor], config: Config, misfit: str = "") -> None:
         self.tensors = tensors
         expert_sets, others = _expert_sets(tensors)
         key = next((tensors[name] for name in others if name.endswith("self_attn.k_proj.weight")), None)
@@ -90,28 +93,35 @@ class ModelIndex:
         # Some models borrow another's class, and rename all its tensors.
         borrowed = self.root is None and config.text("model_type") not in ("", *FAMILIES)
         self.family = None if borrowed else family_of(config)
-        self.no_rules = ""
+        self.no_rules = misfit
         """Why the model has no rules, if it has none."""
         try:
-            if self.family:
-                self.model = _with_writers_order(FAMILIES[self.family](config), config, self.root)
-            else:
+            if not self.family:
                 self.no_rules = f"model_type {config.text('model_type')!r} in {config.origin} is of no known family"
-        except MissingKeyError as error:
+            elif not misfit:
+                self.model = _with_writers_order(FAMILIES[self.family](config), config, self.root)
+        except LoaderError as error:
+            if not (isinstance(error, MissingKeyError) or self.is_tolerant):
+                raise
             self.no_rules = str(error)
         if self.no_rules:
-            self.model = Model(dict.fromkeys(STACKS.get(config.text("model_type"), ()), _STACKED_BY_NAME))
+            self.model = Model(stacks_of(config))
         self.main, self.draft = Submodel(), Submodel()
         self._layers = config.layers
         self._spellings: dict[tuple[str, str, int], str] = {}
-        self._in_layer = cache(lambda rest: _parse(rest, self.model.layer))
+        self._parsed: dict[tuple[int, str], _Parsed] = {}
         self._sort(expert_sets, others)
+
+    @property
+    def is_tolerant(self) -> bool:
+        """Whether it has rules that it may go without."""
+        return self.family in TOLERANT and not self.no_rules
 
     def expert(self, expert_set: LayerExperts, number: int, group: int) -> Iterator[Weight]:
         """The weights of one expert."""
         found: dict[str, Weight] = {}
         for tail in expert_set.names.get(number, ()):
-            parsed = self._in_layer(f"{expert_set.key}#{group}.{tail}")
+            parsed = self._in_layer(expert_set.layer, f"{expert_set.key}#{group}.{tail}")
             self._add(found, f"{expert_set.prefix}{number}.{tail}", parsed, expert_set.layer, number)
         return iter(found.values())
 
@@ -141,7 +151,7 @@ class ModelIndex:
             n for name, _, n in items if n is not None and not _DRAFT_ONLY.search(name) and "mtp_block." not in name
         }
         drafts = {layer for _, key, layer in items if key in _DRAFT_MARKS}
-        if self.no_rules:  # its draft may be made of anything
+        if self.no_rules or self.is_tolerant:  # its draft may be made of anything
             drafts.update(range(stated, stated + min(self.config.draft_layers, MOST_COUNT)))
         return sorted(layer for layer in beyond - drafts if layer >= stated)
 
@@ -154,7 +164,7 @@ class ModelIndex:
         draft: dict[str, Weight] = {}
         for name in others:
             submodel, layer, rest = self.place(name)
-            parsed = self._outside(name) if layer is None else self._in_layer(rest)
+            parsed = self._outside(name) if layer is None else self._in_layer(layer, rest)
             if layer is None and parsed[1] and parsed[1].layers == "draft":  # ERNIE's `mtp_emb_norm.<layer>`
                 layer = int(_NUMBER.findall(name)[-1])
             self._add(main if submodel is self.main else draft, name, parsed, layer)
@@ -181,16 +191,22 @@ class ModelIndex:
         beyond = 0 < self._layers <= int(number) and (self.family or self.root is not None)
         return self.draft if beyond else self.main, int(number), rest
 
+    def _in_layer(self, layer: int | None, rest: str) -> _Parsed:
+        modules = self.model.of_layer(layer)
+        if (parsed := self._parsed.get(key := (id(modules), rest))) is None:
+            parsed = self._parsed[key] = _parse(rest, modules)
+        return parsed
+
     def _outside(self, name: str) -> _Parsed:
         """A name outside the layers, under whatever prefix."""
         words = name.split(".")
         for first in range(len(words)):
             rest = ".".join(words[first:])
             for spelled in (rest, _NUMBER.sub("*", rest)):
-                parsed = _parse(spelled, self.model.top)
+                key, module, part, suffix = _parse(spelled, self.model.top)
                 # A tower may have a `norm` too.
-                if parsed[1] and (parsed[0] not in ("embed_tokens", "norm") or self.root in (None, name[: -len(rest)])):
-                    return parsed
+                if module and (key not in ("embed_tokens", "norm") or self.root in (None, name[: -len(rest)])):
+                    return next((end for end in _ENDS if end in module.holds), key), module, part, suffix
         return _parse(name, {})
 
     def _add(
@@ -222,7 +238,11 @@ def _expert_sets(names: Iterable[str]) -> tuple[dict[str, ExpertNames], list[str
         else:
             others.append(name)
     shared = cache(ExpertNames)
-    expert_sets = {f"{head}.experts.": shared(frozenset(own)) for head, own in rests.items()}
+    expert_sets = {}
+    for head, own in rests.items():
+        word = "expert_" if own[0].startswith("expert_") and all(rest.startswith("expert_") for rest in own) else ""
+        own = [rest.removeprefix(word) for rest in own] if word else own  # Switch and NLLB say `experts.expert_3`
+        expert_sets[f"{head}.experts.{word}"] = shared(frozenset(own))
     return expert_sets, others + [prefix + rest for prefix, names in expert_sets.items() for rest in names.strays]
 
 
@@ -244,10 +264,10 @@ def _root(names: list[str]) -> str | None:
 
 
 def _with_stacks_confirmed(weights: Collection[Weight]) -> list[Weight]:
-    """A name is not enough: a layer stacks experts only if it has a stack of matrices. DBRX's lie end to end in one."""
+    """A name is not enough: a layer stacks experts only if it has a stack of matrices."""
     stacked = [weight for weight in weights if weight.module and weight.module.stacked]
     layers = {weight.layer for weight in stacked if any(tensor.ndim > 2 for tensor in weight.parts.values())}
-    return [w._replace(module=None) if w.module is _STACKED_BY_NAME and w.layer not in layers else w for w in weights]
+    return [w._replace(module=None) if w.module is NAMED_STACK and w.layer not in layers else w for w in weights]
 
 
 _Parsed = tuple[str, Module | None, str, str]
@@ -265,6 +285,6 @@ def _parse(name: str, modules: Modules) -> _Parsed:
     for ending, joined in _JOINED_PARTS.items():
         if (stem := name.removesuffix(f"_{ending}")) in modules:
             return stem, modules[stem], joined, f"_{ending}"
-    by_name = (".experts." in f".{name}" and ".experts.#" not in name) or key.endswith("_exps")  # the last is GGUF's
-    module = _STACKED_BY_NAME if by_name else None
+    by_name = (".experts." in f".{name}" and "#" not in name) or key.endswith("_exps")  # the last is GGUF's
+    module = NAMED_STACK if by_name else None
     return (key, module, part, f".{part}") if dot and part else (name, module, "weight", "")

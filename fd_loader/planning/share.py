@@ -2,29 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.rank_inputs import RankInputs
 from fd_loader.checkpoint.reading import Checkpoint
-from fd_loader.errors import LoaderError, listing
-from fd_loader.families.modules import InexactCutError, Kind
+from fd_loader.errors import LoaderError, listing, logger
+from fd_loader.families.modules import InexactCutError, Kind, Module
 from fd_loader.placement import Placement
 from fd_loader.planning.completeness import Completeness
 from fd_loader.planning.cutter import Cutter
 from fd_loader.planning.expert_choice import ExpertChoice, is_stack
 from fd_loader.planning.kv_scale_checks import check_scales
 from fd_loader.planning.model_index import LayerExperts, ModelIndex, Submodel
-from fd_loader.planning.packing import Packing, ShapeError
+from fd_loader.planning.packing import FREE, OUT, Axes, Packing, ShapeError
 from fd_loader.planning.stages import Stage
 from fd_loader.planning.unknown_models import check_unknown_model
 from fd_loader.planning.weights import Weight
-from fd_loader.tensor.lazy import concat, pad
+from fd_loader.tensor.lazy import LazyTensor, concat, pad
 
 VOCABULARY_STEP = 64
 _MOST_TP = 128  # for suggestions only
+log = logger(__name__)
+
+
+class _WithChannels(Packing):
+    """Values that are no matrix follow the outputs along their first axis, whatever their others are."""
+
+    def describe(self, module: Module, parts: Mapping[str, LazyTensor], input_first: bool) -> dict[str, Axes]:
+        if module.kind is not Kind.CHANNELS:
+            return super().describe(module, parts, input_first)
+        for part, tensor in parts.items():
+            if tensor.shape[:1] != (size := module.size("out"),):
+                raise ShapeError(
+                    f"its {part} has shape {tensor.shape}, which does not fit the config's {size} channels"
+                )
+        return {part: (OUT, *[FREE] * (tensor.ndim - 1)) for part, tensor in parts.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +92,8 @@ class Share:
         routed = weight.expert is not None or bool(module and module.routed)
         size, rank = placement.expert_tp if routed else (placement.tp_size, placement.tp_rank)
         if routed and self.whole_experts:
+            return weight
+        if module is None and self.index.model.whole_towers and self.index.in_tower(weight):
             return weight
         if module is None or weight.lacks_rule:
             if size > 1 and len(self.checkpoint.ranks) == 1 and not weight.suits_every_rank:
@@ -155,8 +172,31 @@ def share_of(
     The index of another rank's share of the same tensors, `checked`, spares sorting and checking them again.
     `among_experts` can leave some of the rank's experts out.
     """
+    options = (pad_vocab, whole_experts, qkv_end_to_end)
+    index = checked or ModelIndex(inputs.tensors, inputs.checkpoint.config)
+    try:
+        return _share(inputs, index, bool(checked), among_experts, options)
+    except LoaderError as error:
+        if checked or not index.is_tolerant:
+            raise
+        misfit = f"it does not fit the {index.family} family: {str(error).partition('; ')[0]}"
+        try:
+            share = _share(inputs, ModelIndex(inputs.tensors, index.config, misfit), False, among_experts, options)
+        except LoaderError:
+            raise error from None
+    if not inputs.placement.draft:  # few of these families have rules for a draft
+        log.warning("%s loads only whole or by expert, since %s", inputs.checkpoint.folder, misfit)
+    return share
+
+
+def _share(
+    inputs: RankInputs,
+    index: ModelIndex,
+    checked: bool,
+    among_experts: Callable[[LayerExperts, list[int]], list[int]],
+    options: tuple[bool, bool, bool],
+) -> Share:
     checkpoint, placement = inputs.checkpoint, inputs.placement
-    index = checked or ModelIndex(inputs.tensors, checkpoint.config)
     submodel = _submodel(inputs, index)
     experts, stage = ExpertChoice(index, submodel, placement), Stage(index, submodel, placement)
     if not checked:
@@ -177,14 +217,13 @@ def share_of(
 
     selected = tuple(select())
     stored = (placement.tp_size, placement.tp_rank) if len(checkpoint.ranks) > 1 else (1, 0)
-    cutter = Cutter(Packing(checkpoint.config), selected, stored)
+    cutter = Cutter(_WithChannels(checkpoint.config), selected, stored)
     try:
         cutter.check_shapes()
     except ShapeError as error:
         if checkpoint.cut_ahead and len(checkpoint.ranks) == 1:
             raise LoaderError(f"{checkpoint.folder} has only rank 0, and lacks the others: {error}") from None
         raise
-    options = (pad_vocab, whole_experts, qkv_end_to_end)
     return Share(inputs, index, experts, tuple(stage.layers), stage.tied, selected, cutter, *options)
 
 

@@ -53,7 +53,7 @@ class Stage:
             return True
         if weight.key == "embed_tokens" and weight.module:
             return first or (last and self.tied)
-        if weight.key in ("norm", "lm_head") and weight.module:
+        if weight.module and (weight.key in ("norm", "lm_head") or weight.key.startswith(self._index.model.tail)):
             return last
         if self._index.in_tower(weight):
             return first
@@ -69,7 +69,7 @@ class Stage:
             return weight.module.role in ("all", role)
         # What the family does not list belongs to the block that it lies in.
         block = weight.key.partition(".")[0]
-        for key, module in self._index.model.layer.items():
+        for key, module in self._index.model.of_layer(weight.layer).items():
             if key.partition(".")[0] == block and not self._index.no_rules:
                 return module.role in ("all", role)
         raise self._index.no_rule(weight, "which role it belongs to", 'load it with role "all"')
