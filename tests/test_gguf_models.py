@@ -1,5 +1,7 @@
 """A GGUF file gives back the Hugging Face checkpoint that it was converted from."""
 
+import json
+
 import gguf
 import numpy as np
 import pytest
@@ -133,6 +135,33 @@ def test_other_architectures_keep_their_names_and_are_not_cut_on_a_guess(tmp_pat
     assert_same(arrays(fd.plan(path, fd.Placement(ep_size=2, ep_rank=1))), {name: tensors[name][2:]})
     with pytest.raises(fd.LoaderError, match="ffn_up_exps.*no rule.*gguf/granitemoe"):
         fd.plan(path, fd.Placement(tp_size=2))
+
+
+@pytest.mark.parametrize("architecture", ["glm4moe", "gpt-oss", "granitemoe"])
+def test_the_experts_of_other_architectures_are_found(tmp_path, capsys, architecture):
+    """With the tensors that the `gguf` package lists for each, and gpt-oss's biases and MXFP4 blocks."""
+    (number,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    kind, rng = Type.MXFP4 if architecture == "gpt-oss" else Type.Q8_0, np.random.default_rng(0)
+    stored = {}
+    for name in (gguf.TENSOR_NAMES[each].format(bid=n) for each in gguf.MODEL_TENSORS[number] for n in range(2)):
+        if name.endswith("_exps"):
+            stored[f"{name}.weight"] = gguf.quantize(rng.random((4, 32, 32), np.float32), kind), kind
+            stored |= {f"{name}.bias": rng.random((4, 32), np.float32)} if architecture == "gpt-oss" else {}
+        elif name.endswith("exp_probs_b"):
+            stored[f"{name}.bias"] = rng.random(4, np.float32)
+        elif ".0.nextn." not in name:
+            shape = (4, 32) if name.endswith("gate_inp") else (32,) if "norm" in name else (32, 32)
+            stored[f"{name}.weight"] = rng.random(shape, np.float32)
+    path = write(tmp_path / "m.gguf", architecture, stored, lambda to: (to.add_block_count(2), to.add_expert_count(4)))
+
+    whole = arrays(fd.dequantize(fd.open_checkpoint(path)))
+    second = {name: array[2:] if "_exps" in name else array for name, array in whole.items()}
+    assert_same(arrays(fd.dequantize(fd.plan(path, fd.Placement(ep_size=2, ep_rank=1)))), second)
+    assert main(["inspect", str(path), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["experts"] == [4]
+    with fd.ExpertStore(path, budget=1 << 20, framework="numpy") as store:
+        assert list(store.sizes) == [(layer, expert) for layer in range(2) for expert in range(4)]
+        assert store.get(1, 3)["ffn_up_exps.weight"].tobytes() == stored["blk.1.ffn_up_exps.weight"][0][3].tobytes()
 
 
 @pytest.mark.parametrize(
