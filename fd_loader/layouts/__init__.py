@@ -8,7 +8,7 @@ from typing import Any
 from fd_loader.checkpoint.rank_inputs import rank_inputs
 from fd_loader.checkpoint.reading import Checkpoint, PathLike, as_checkpoint
 from fd_loader.errors import LoaderError, listing
-from fd_loader.layouts import checkpoint, fastdeploy, trtllm
+from fd_loader.layouts import checkpoint, fastdeploy, paddleformers, trtllm
 from fd_loader.placement import Placement
 from fd_loader.planning.share import share_of
 from fd_loader.quantize.recipe import Quantization, Recipe
@@ -17,6 +17,7 @@ from fd_loader.tensor.lazy import LazyTensor
 _OPTIONS = {
     "checkpoint": ("dtype", "orientation", "unfuse", "pad_vocab"),
     "fastdeploy": ("dtype", "quantization", "arch", "machete", "lm_head_fp32", "moe_gate_fp32"),
+    "paddleformers": ("dtype",),
     "trtllm": ("dtype", "embedding_axis"),
 }
 _FLAGS = ("unfuse", "pad_vocab", "machete", "lm_head_fp32", "moe_gate_fp32")
@@ -47,6 +48,7 @@ def plan(
     | --- | --- |
     | checkpoint | `orientation` ("paddle" is `[in, out]`, "torch" `[out, in]`), `unfuse`, `pad_vocab` |
     | fastdeploy | `quantization`, `arch`, `machete`, `lm_head_fp32`, `moe_gate_fp32` |
+    | paddleformers | none |
     | trtllm | `embedding_axis` |
     """
     if layout not in _OPTIONS:
@@ -57,6 +59,8 @@ def plan(
     if layout == "fastdeploy":
         recipe = Recipe.of(opened.config, quantization, arch, dtype=dtype, **options)
         return fastdeploy.tensors(fastdeploy.share_for(opened, placement, recipe), recipe)
+    if layout == "paddleformers":
+        return paddleformers.tensors(opened, placement, dtype=dtype)
     if layout == "trtllm":
         return trtllm.tensors(share_of(rank_inputs(opened, placement)), dtype=dtype, **options)
     share = share_of(rank_inputs(opened, placement), pad_vocab=options.pop("pad_vocab", False))

@@ -2,11 +2,18 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 from checkpoints import assert_same, loaded, run_python
 
 import fd_loader as fd
+from fd_loader.layouts.paddleformers.quirks import QUIRKS
+
+
+def test_every_family_gets_the_parameters_and_logits_of_from_pretrained(tmp_path):
+    run_python(Path(__file__).with_name("paddleformers_models.py"), tmp_path, *QUIRKS)
+
 
 LOGITS = """
 import sys
@@ -23,11 +30,12 @@ theirs = LlamaForCausalLM.from_pretrained(
     folder, config=config, dtype="float32", convert_from_hf=True, load_checkpoint_format="unified_checkpoint"
 )
 with paddle.LazyGuard():
-    ours = LlamaForCausalLM(config)
-fd.load_into(ours, fd.plan(folder, dtype="float32", orientation="paddle"))
+    ours, plain = LlamaForCausalLM(config), LlamaForCausalLM(config)
+fd.load_into(ours, fd.plan(folder, layout="paddleformers", dtype="float32"))
+fd.load_into(plain, fd.plan(folder, dtype="float32", orientation="paddle"))
 ids = paddle.to_tensor([[504, 3575, 282, 4649, 314]])  # The capital of France is
 with paddle.no_grad():
-    np.save(output, [model.eval()(input_ids=ids, return_dict=True).logits.numpy() for model in (ours, theirs)])
+    np.save(output, [model.eval()(input_ids=ids, return_dict=True).logits.numpy() for model in (ours, plain, theirs)])
 """
 
 
@@ -38,7 +46,8 @@ def test_smollm_in_paddleformers_gives_the_logits_of_from_pretrained(from_hub, t
     shutil.copy(snapshot / "config.json", folder)
     (folder / "model.safetensors").symlink_to(snapshot / "model.safetensors")
     run_python("-c", LOGITS, folder, tmp_path / "logits.npy")
-    ours, theirs = np.load(tmp_path / "logits.npy")
+    ours, plain, theirs = np.load(tmp_path / "logits.npy")
+    np.testing.assert_array_equal(plain, theirs)
     np.testing.assert_array_equal(ours, theirs)
     vocabulary = json.loads((snapshot / "tokenizer.json").read_text("utf-8"))["model"]["vocab"]
     assert ours[0, -1].argmax() == vocabulary["ĠParis"]

@@ -9,9 +9,10 @@ import gguf
 import gguf_models
 import paddle
 import pytest
-from checkpoints import arrays, write_file
+from checkpoints import arrays, run_python, write_file
 from manual import blocks, pages_with
 from recorded_runs import CASES
+from saved_by_transformers import FOLDER
 
 CASE = "qwen3_moe"
 
@@ -57,7 +58,10 @@ def model(recorded, tmp_path):
 @pytest.mark.parametrize("page", pages_with("python"), ids=lambda page: page.stem)
 def test_python_examples_run(model, tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(blocks(page, "python"))
+    apart = [block for block in blocks(page, "python") if "from paddleformers" in block]
+    for block in apart:  # that import patches NumPy and Paddle
+        run_python("-c", f"model_path = {str(FOLDER / 'ernie4_5')!r}\n{block}")
+    code = "\n".join(block for block in blocks(page, "python") if block not in apart)
     for name in re.findall(r'"(.*\.gguf)"', code):
         config = checkpoints.QWEN_MOE | {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 4}
         settings = SimpleNamespace(**CASES[CASE]["config"] | config)
