@@ -79,7 +79,8 @@ def check(family, work):
     theirs = cls.from_pretrained(str(source), config=config(source), dtype="float32")
     ours = assert_loads_as(theirs, source, "float32")
     if family != "ernie4_5_moe":  # its routing has no CPU kernel
-        assert np.isfinite(expected := logits(theirs)).all()
+        expected = logits(theirs)
+        assert np.isfinite(expected).all()
         np.testing.assert_array_equal(logits(ours), expected)
 
     theirs = cls.from_pretrained(str(source), config=config(source))

@@ -12,26 +12,22 @@ import fd_loader as fd
 from benchmarks import models
 from benchmarks.harness import OURS, Result, Workspace, race, warm
 
+_RIVAL = "`from_pretrained`"
 _CLASSES = {"ERNIE-4.5": "Ernie4_5ForCausalLM", "ERNIE-4.5-MoE": "Ernie4_5_MoeForCausalLM"}
 
 
 def results(workspace: Workspace) -> Iterator[Result]:
     from paddleformers import transformers
-    from paddleformers.utils.log import logger
 
-    logger.logger.setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)  # PaddleFormers and Paddle report each step
     for family, name in _CLASSES.items():
         folder, cls = models.served(workspace, family, "PyTorch"), getattr(transformers, name)
-        rivals = {
-            "`from_pretrained`": partial(_from_pretrained, cls, folder),
-            "with `low_cpu_mem_usage`": partial(_from_pretrained, cls, folder, low_cpu_mem_usage=True),
-        }
         yield race(
             workspace,
             f"Building and loading PaddleFormers' {family}, PyTorch format, warm",
             models.size(folder),
-            {OURS: partial(_load, cls, folder), **rivals},
-            dict.fromkeys(rivals, 2),
+            {OURS: partial(_load, cls, folder), _RIVAL: partial(_from_pretrained, cls, folder)},
+            {_RIVAL: 2},
             partial(warm, models.shard_files(folder)),
         )
         for left in folder.glob("*.metadata"):  # `from_pretrained` writes it, and other suites share the folder
@@ -44,8 +40,9 @@ def _config(cls: Any, folder: Path) -> Any:
     return config
 
 
-def _from_pretrained(cls: Any, folder: Path, **options: bool) -> Any:
-    return cls.from_pretrained(str(folder), config=_config(cls, folder), **options)
+def _from_pretrained(cls: Any, folder: Path) -> Any:
+    """It draws random values first, and cannot skip that: with `low_cpu_mem_usage`, its default route fails."""
+    return cls.from_pretrained(str(folder), config=_config(cls, folder))
 
 
 def _load(cls: Any, folder: Path) -> Any:
