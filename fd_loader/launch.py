@@ -70,7 +70,7 @@ def claim(checkpoint: Checkpoint, shares: Iterable[Share]) -> Claim:
     for share in shares:
         if share.experts.counts and share.placement.role != "attention":
             for layer in sorted(set(share.experts.layers) & set(share.stage_layers)):
-                left = absent.setdefault(layer, set(range(sum(share.experts.counts))))
+                left = absent.setdefault(layer, set(range(sum(share.experts.counts_in(layer)))))
                 left.difference_update(share.experts.slots(layer))
     return Claim({} if _alone() else fingerprint(checkpoint), absent)
 

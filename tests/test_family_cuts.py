@@ -76,7 +76,7 @@ def planned(folder, **placement):
 @pytest.mark.parametrize("family", SAVED)
 def test_ranks_hold_their_part_of_the_model_in_memory(saved, family, caplog):
     numbered = saved(family)
-    for folder in numbered.folders[: 1 if family == "paddleocr_vl" else 2]:  # its projector has rules as published
+    for folder in numbered.folders:
         for size, rank in ((2, 0), (4, 2)):
             # Of a bias that only the first rank adds, the others hold zeros.
             found = {name: a for name, a in planned(folder, tp_size=size, tp_rank=rank).items() if a.any()}

@@ -122,5 +122,5 @@ def qkv_runs(config: Config, root: str | None, kv_heads: int) -> int | None:
     version = config.text("paddleformers_version")
     if kv_heads == 1 or root == "ernie." or not (version or config.get("paddlenlp_version")):
         return 1
-    grouped = family_of(config) in ("ernie4_5", "ernie4_5_moe", "qwen2", "qwen3")
+    grouped = family_of(config) in ("ernie4_5", "ernie4_5_moe", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "glm4_moe")
     return kv_heads if grouped and version and not version.startswith("0.") else None

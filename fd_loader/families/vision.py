@@ -60,4 +60,5 @@ def paddleocr_vl(config: Config) -> Model:
     tower = under("encoder.layers.*", block) | under("embeddings", tables) | under("head", pooling)
     projector = {"pre_norm": WHOLE, "linear_1": replicated(), "linear_2": replicated()}
     top = under("vision_model", tower | {"post_layernorm": WHOLE}) | under("mlp_AR", projector)
-    return replace(text, top=text.top | top, towers=("visual", "mlp_AR"))
+    top |= under("projector", projector)  # as transformers saves it
+    return replace(text, top=text.top | top, towers=("visual", "mlp_AR", "projector"))

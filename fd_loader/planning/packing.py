@@ -46,6 +46,8 @@ class Packing:
 
     def describe(self, module: Module, parts: _Parts, input_first: bool) -> dict[str, Axes]:
         """The axes of each part, by the scheme that its shapes show, or else by its name."""
+        if module.kind is Kind.CHANNELS:
+            return {part: _channels(module, part, tensor) for part, tensor in parts.items()}
         if self._needs_scheme(parts):
             found = self._by_schemes(module, parts, input_first)
             if len(found) > 1:
@@ -203,3 +205,10 @@ def _sized(module: Module, scheme: Scheme, parts: _Parts, input_first: bool) -> 
 
 def _sizes(module: Module) -> str:
     return f"{module.size('out') or 'any'} outputs and {module.size('in') or 'any'} inputs"
+
+
+def _channels(module: Module, part: str, tensor: LazyTensor) -> Axes:
+    """Values that are no matrix follow the outputs along their first axis, whatever their others are."""
+    if tensor.shape[:1] != (size := module.size("out"),):
+        raise ShapeError(f"its {part} has shape {tensor.shape}, which does not fit the config's {size} channels")
+    return OUT, *[FREE] * (tensor.ndim - 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,36 +10,22 @@ from fd_loader.checkpoint.config import Config
 from fd_loader.checkpoint.rank_inputs import RankInputs
 from fd_loader.checkpoint.reading import Checkpoint
 from fd_loader.errors import LoaderError, listing, logger
-from fd_loader.families.modules import InexactCutError, Kind, Module
+from fd_loader.families.modules import InexactCutError, Kind
 from fd_loader.placement import Placement
 from fd_loader.planning.completeness import Completeness
 from fd_loader.planning.cutter import Cutter
 from fd_loader.planning.expert_choice import ExpertChoice, is_stack
 from fd_loader.planning.kv_scale_checks import check_scales
 from fd_loader.planning.model_index import LayerExperts, ModelIndex, Submodel
-from fd_loader.planning.packing import FREE, OUT, Axes, Packing, ShapeError
+from fd_loader.planning.packing import Packing, ShapeError
 from fd_loader.planning.stages import Stage
 from fd_loader.planning.unknown_models import check_unknown_model
 from fd_loader.planning.weights import Weight
-from fd_loader.tensor.lazy import LazyTensor, concat, pad
+from fd_loader.tensor.lazy import concat, pad
 
 VOCABULARY_STEP = 64
 _MOST_TP = 128  # for suggestions only
 log = logger(__name__)
-
-
-class _WithChannels(Packing):
-    """Values that are no matrix follow the outputs along their first axis, whatever their others are."""
-
-    def describe(self, module: Module, parts: Mapping[str, LazyTensor], input_first: bool) -> dict[str, Axes]:
-        if module.kind is not Kind.CHANNELS:
-            return super().describe(module, parts, input_first)
-        for part, tensor in parts.items():
-            if tensor.shape[:1] != (size := module.size("out"),):
-                raise ShapeError(
-                    f"its {part} has shape {tensor.shape}, which does not fit the config's {size} channels"
-                )
-        return {part: (OUT, *[FREE] * (tensor.ndim - 1)) for part, tensor in parts.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,12 +136,14 @@ class Share:
         local = weight if whole else weight.changed(module.local(size, self.placement.tp_rank), weight.parts)
         parts = {}
         for part, form in self.cutter.axes(local).items():
-            axis = [axis.side for axis in form].index("out")
+            if (axis := next((at for at, each in enumerate(form) if each.side == "out"), None)) is None:
+                parts[part] = weight.parts[part]  # such as a scale of the inputs
+                continue
             name = weight.tensor_name(part)
             # Padding moves the boundaries between ranks, so rank folders are put together again first.
             pieces = [weight.parts[part]] if whole else [rank.tensors[name] for rank in self.checkpoint.ranks]
             parts[part] = pad(concat(pieces, axis), axis, form[axis].length(rows))
-        return weight.changed(replace(module, outputs=(replace(span, count=rows, surplus="refuse"),)), parts)
+        return weight.resized(replace(module, outputs=(replace(span, count=rows, surplus="refuse"),)), parts)
 
 
 def share_of(
@@ -217,7 +205,7 @@ def _share(
 
     selected = tuple(select())
     stored = (placement.tp_size, placement.tp_rank) if len(checkpoint.ranks) > 1 else (1, 0)
-    cutter = Cutter(_WithChannels(checkpoint.config), selected, stored)
+    cutter = Cutter(Packing(checkpoint.config), selected, stored)
     try:
         cutter.check_shapes()
     except ShapeError as error:

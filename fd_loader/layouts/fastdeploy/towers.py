@@ -29,7 +29,8 @@ def add_towers(out: Parameters) -> None:
 def _parameter_name(out: Parameters, weight: Weight) -> str:
     """A tower lies at the top of FastDeploy's model, wherever the checkpoint has it."""
     words = weight.name.split(".")
-    return ".".join(words[next(at for at, word in enumerate(words) if word in out.share.index.model.towers) :])
+    tower, *rest = words[next(at for at, word in enumerate(words) if word in out.share.index.model.towers) :]
+    return ".".join(["mlp_AR" if tower == "projector" else tower, *rest])
 
 
 def _add(out: Parameters, name: str, weight: Weight) -> None:

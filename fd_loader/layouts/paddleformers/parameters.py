@@ -49,8 +49,6 @@ class Parameters:
         module, matrix = weight.module, weight.parts.get("weight")
         if not (self._own_files and module and matrix):
             return weight
-        if module.runs is None and self._quirks.fused:
-            return weight.changed(replace(module, runs=module.outputs[1].count), weight.parts)
         never_turned = module.kind is Kind.HEAD or (module.kind is Kind.ROUTER and not self._quirks.router_input_first)
         if never_turned and len(set(matrix.shape)) == 1:
             return weight.changed(replace(module, input_first=False), weight.parts)
