@@ -42,10 +42,11 @@ def results(workspace: Workspace) -> Iterator[Result]:
     yield from fill_alone(workspace)
     with _Host(STOCK) as stock, _Host(OURS) as ours:
         hosts = {STOCK: stock, OURS: ours}
-        for family, form, layout in product(models.SERVED, ("PyTorch", "Paddle"), _PLACEMENTS):
-            if layout == "TP 4" or models.has_experts(family):
-                folder = models.served(workspace, family, form)
+        for family, form in product(models.SERVED, ("PyTorch", "Paddle")):
+            folder = models.served(workspace, family, form)
+            for layout in _PLACEMENTS if models.has_experts(family) else ["TP 4"]:
                 yield from _race(workspace, hosts, f"{family}, {form} format, {layout}", folder, layout)
+            shutil.rmtree(folder)  # together they would take 35 GB
         qwen, ernie = models.served(workspace, "Qwen3-MoE", "PyTorch"), models.ernie_moe(workspace)
         yield from _race(workspace, hosts, "Qwen3-MoE, PyTorch format, EP 8, wint4", qwen, "EP 8", "wint4")
         for layout in ("TP 4", "TP 1"):  # the stock cache is sound only for Paddle's format without EP
