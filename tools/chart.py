@@ -23,7 +23,9 @@ _LEFT, _WIDTH, _ROW = 440, 300, 26
 
 
 def cold_start(table: str, family: str, column: str) -> float:
-    heads, cells = (re.findall(rf"(?m)^\| {re.escape(first)} \|.*", table)[0].split("|") for first in ("Family", family))
+    heads, cells = (
+        re.findall(rf"(?m)^\| {re.escape(first)} \|.*", table)[0].split("|") for first in ("Family", family)
+    )
     return float(re.findall(r"[\d.]+", cells[heads.index(f" {column} ")])[1])
 
 

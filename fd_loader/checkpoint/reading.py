@@ -165,6 +165,8 @@ def _unlisted_draft(found: Listing, listed: Mapping[str, LazyTensor], config: Co
 
     try:
         draft = {name: tensor for name, tensor in read_files(found.drafts).items() if is_draft(name)}
+        if not any(".eh_proj." in name for name in draft):  # a plain further layer would contradict the config
+            draft = {name: tensor for name, tensor in draft.items() if _DRAFT_NAME.search(name)}
         if draft and listed.keys().isdisjoint(draft):
             return draft
         reason = "the index lists the draft elsewhere" if draft else "no tensor is named as a draft's"

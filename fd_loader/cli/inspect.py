@@ -45,7 +45,7 @@ def _describe(checkpoint: Checkpoint, share: Share) -> dict[str, Any]:
     for (dtype, shape), count in Counter(map(attrgetter("dtype", "shape"), checkpoint.tensors.values())).items():
         by_dtype[dtype] += count * math.prod(shape) * dtype.itemsize
     counts, redundant = share.experts.counts, share.placement.redundant_experts
-    slots = [count + redundant for count in counts]
+    slots = [count + redundant for own in share.experts.layer_counts for count in own]
     return {
         "path": str(checkpoint.folder),
         "model_type": checkpoint.config.text("model_type") or None,

@@ -7,18 +7,16 @@ from dataclasses import replace
 from fd_loader.checkpoint.config import Config
 from fd_loader.families import models
 from fd_loader.families.blocks import Model, Modules, column, gated, hidden, row, under
-from fd_loader.families.modules import Span
+from fd_loader.families.modules import ANY
 
 
 def qwen2(config: Config) -> Model:
     width = hidden(config)
-    return _with_head(
-        models.qwen2(config), config, under("score", {"0": column(width, width), "2": row(width, Span(2))})
-    )
+    return _with_head(models.qwen2(config), config, under("score", {"0": column(width, width), "2": row(width, ANY)}))
 
 
 def ernie_vl(config: Config) -> Model:
-    head = gated(config, hidden(config).size) | {"down_proj": row(hidden(config), Span(1))}
+    head = gated(config, hidden(config).size) | {"down_proj": row(hidden(config), ANY)}
     return _with_head(models.ernie_vl(config), config, under("rm_head", head))
 
 

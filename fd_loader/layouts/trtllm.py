@@ -75,7 +75,7 @@ def _check(share: Share) -> None:
             f"TensorRT-LLM needs tp_size = moe_tp_size x ep_size, and {placement.tp_size} is not "
             f"{placement.moe_tp_size} x {placement.ep_size}"
         )
-    if (experts := sum(share.experts.counts)) % placement.ep_size:
+    if experts := next((n for n in map(sum, share.experts.layer_counts) if n % placement.ep_size), 0):
         raise LoaderError(f"TensorRT-LLM needs equal shares; choose an EP size that divides the {experts} experts")
 
 

@@ -56,6 +56,12 @@ class Weights:
         self._input_first = input_first
         self._index = ModelIndex(self._tensors, self.config)
         self._cutter = Cutter(Packing(self.config), self._index.main.weights)
+        if self._index.is_tolerant:
+            try:
+                self._cutter.check_shapes()
+            except LoaderError as misfit:  # a variant of the family, which its shapes must describe
+                self._index = ModelIndex(self._tensors, self.config, str(misfit))
+                self._cutter = Cutter(Packing(self.config), self._index.main.weights)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fd_loader.errors import LoaderError
 from fd_loader.families.purposes import needed_by_all_ranks
 from fd_loader.planning.expert_choice import is_stack, shared_out
 from fd_loader.planning.share import Share
@@ -35,8 +36,14 @@ def by_expert(share: Share, planned: Mapping[str, LazyTensor]) -> tuple[dict[str
         weight = weight.changed(weight.module, {part: dense.pop(name) for part, name in names.items()})
         for each in [weight] if weight.expert is not None else share.experts.unstacked(weight):
             assert each.expert is not None
-            prefix = f"{each.name.partition('.experts.')[0]}.experts.{each.expert}"
+            block, _, rest = each.name.partition(".experts.")
+            prefix = f"{block}.experts.{rest.partition('.')[0]}"
             for name, tensor in each.named().items():
                 expert = experts.setdefault((weight.layer or 0, each.expert), Expert(prefix))
+                if expert.prefix != prefix:
+                    raise LoaderError(
+                        f"{expert.prefix} and {prefix} are both expert {each.expert} of layer {weight.layer}; "
+                        "use `load` instead"
+                    )
                 expert.tensors[name.removeprefix(f"{prefix}.")] = tensor
     return dense, experts

@@ -68,6 +68,11 @@ class ExpertChoice:
         count = self._own_counts.get(_block(name) if layer is None else layer)
         return (count,) if count else self.counts
 
+    @property
+    def layer_counts(self) -> list[tuple[int, ...]]:
+        """Each `counts_in` that some layer has."""
+        return sorted({self.counts_in(layer) for layer in self.layers})
+
     def slots(self, layer: int | None, name: str = "") -> list[int]:
         """The expert in each of this rank's slots."""
         row = layer_map(self._placement, layer or 0, self.layers, self._index.config.layers)
@@ -120,6 +125,8 @@ class ExpertChoice:
         block, found, rest = f"{stack.name}.".partition(".experts.")
         if not found:  # Granite, Step3 and GGUF stack experts directly in the block
             block, _, rest = stack.name.rpartition(".")
+        if not self._chooses:  # else it was checked before the rank's part was taken
+            self._check_stack(stack)
         module, slots = _of_one_expert(stack.module), self.in_stack(stack)
         for expert, slot in {expert: slot for slot, expert in enumerate(slots)}.items():
             parts = {part: _in_slot(tensor, slot, len(slots), module.rows) for part, tensor in stack.parts.items()}

@@ -184,7 +184,8 @@ def _group(settings: Config) -> int:
 def _with_overrides(settings: Config, key: str) -> list[Config]:
     """The model's settings, and those of each layer that changes some."""
     changes = [{k: v for k, v in layer.values.items() if v is not None} for layer in _entries(settings, key)]
-    return [Config({**settings.values, **change}, settings.origin) for change in ({}, *changes)]
+    distinct = {repr(change): change for change in ({}, *changes)}  # thousands of experts may repeat one change
+    return [Config({**settings.values, **change}, settings.origin) for change in distinct.values()]
 
 
 def _entries(settings: Config, key: str) -> list[Config]:

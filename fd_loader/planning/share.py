@@ -165,7 +165,7 @@ def share_of(
     try:
         return _share(inputs, index, bool(checked), among_experts, options)
     except LoaderError as error:
-        if checked or not index.is_tolerant:
+        if checked or not index.is_tolerant or _is_incomplete(inputs, index):
             raise
         misfit = f"it does not fit the {index.family} family: {str(error).partition('; ')[0]}"
         try:
@@ -175,6 +175,13 @@ def share_of(
     if not inputs.placement.draft:  # few of these families have rules for a draft
         log.warning("%s loads only whole or by expert, since %s", inputs.checkpoint.folder, misfit)
     return share
+
+
+def _is_incomplete(inputs: RankInputs, index: ModelIndex) -> bool:
+    """What no variant of a family explains. Without rules, nothing would notice an absent rank or embedding."""
+    names = (weight.name for weight in index.main.weights if weight.layer is None)
+    embeds = inputs.placement.draft or any("emb" in name or "wte" in name for name in names)
+    return inputs.checkpoint.cut_ahead or not embeds
 
 
 def _share(

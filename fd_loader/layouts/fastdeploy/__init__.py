@@ -26,7 +26,8 @@ def share_for(checkpoint: Checkpoint, placement: Placement, recipe: Recipe) -> S
     if recipe.kv_cache:
         checkpoint = checkpoint.with_kv_cache(recipe.kv_cache)
     share = share_of(rank_inputs(checkpoint, placement), pad_vocab=True, qkv_end_to_end=True)
-    require_equal_shares(placement, share.experts.counts)
+    for counts in share.experts.layer_counts:
+        require_equal_shares(placement, counts)
     return share
 
 
