@@ -41,13 +41,14 @@ def stock_model(folder, run):
     try:
         with stock():
             model = cpu_host.load(folder, **run)
+        for name, parameter in model.named_parameters():
+            if ".head.attention." in name and not parameter._is_initialized():
+                paddle.zeros(parameter.shape, parameter.dtype)._share_buffer_to(parameter)
+        digests(model)  # fails if another parameter was left empty
     except Exception as error:
         if PRE_SHARDS:
             raise
         pytest.skip(f"this FastDeploy cannot load the run itself: {error!r:.100}")
-    for name, parameter in model.named_parameters():
-        if ".head.attention." in name and not parameter._is_initialized():
-            paddle.zeros(parameter.shape, parameter.dtype)._share_buffer_to(parameter)
     return model
 
 
