@@ -1,5 +1,6 @@
 """Models that depart from their family: what still loads, and what is refused."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from checkpoints import LLAMA, QWEN_MOE, arrays, layer_shapes, model, tp_share, write, write_file, write_json
@@ -64,3 +65,16 @@ def test_an_unlisted_layer_that_is_no_draft_does_not_stop_the_model(tmp_path):
     folder = write(tmp_path, tensors := model(config), config, shards=2)
     write_file(folder / "mtp.safetensors", arrays(layer_shapes(config, "model.layers.2")))
     assert fd.plan(folder).keys() == tensors.keys()
+
+
+def test_block_fp8_that_rotates_is_not_cut(tmp_path):
+    tensors = model(LLAMA)
+    for name in [name for name in tensors if "_proj" in name]:
+        tensors[name] = tensors[name].astype(ml_dtypes.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = np.ones([size // 8 for size in tensors[name].shape], np.float32)
+    settings = {"quant_method": "auto-round", "bits": 8, "data_type": "fp", "group_size": [8, 8]}
+    settings |= {"weight_block_size": [8, 8], "rotation_config": {"block_size": 8}}
+    folder = write(tmp_path, tensors, LLAMA | {"quantization_config": settings})
+    assert fd.plan(folder).keys() == tensors.keys()
+    with pytest.raises(fd.LoaderError, match="rotate"):
+        fd.plan(folder, fd.Placement(tp_size=2, tp_rank=0))

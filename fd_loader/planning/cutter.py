@@ -74,12 +74,7 @@ class Cutter:
             or not module.size("out") + module.size("in")
         ):
             return
-        known = (
-            "weight",
-            "bias",
-            *["weight_scale_inv"] * bool(self._packing.config.quantization.get("weight_block_size")),
-        )
-        plain = {part: tensor for part, tensor in weight.parts.items() if part in known}
+        plain = {part: tensor for part, tensor in weight.parts.items() if part in self._packing.plain_parts}
         if module.kind is Kind.WHOLE:
             for part, tensor in plain.items():
                 if tensor.shape != (size := module.size("out"),):

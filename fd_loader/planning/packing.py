@@ -62,6 +62,12 @@ class Packing:
         """Whether it takes all the parts, and not the matrix alone, to tell its sizes and orientation."""
         return self._needs_scheme(parts) and not self.shows_shape(parts)
 
+    @property
+    def plain_parts(self) -> tuple[str, ...]:
+        """The parts whose shapes are known without a scheme."""
+        blocks = self.config.quantization.get("weight_block_size") and not self._declared.rotates
+        return ("weight", "bias", "weight_scale_inv") if blocks else ("weight", "bias")
+
     def may_be_turned(self, parts: _Parts) -> bool:
         """Whether its scheme may lay it the other way round than the checkpoint's plain matrices."""
         return self.is_packed(parts) and any(scheme.turned for scheme in self._declared.schemes)
@@ -89,7 +95,7 @@ class Packing:
         if not holds_codes("weight", parts):
             return "qweight" in parts or "weight_packed" in parts
         if self._declared.obstacle and self._declared.method:
-            return "weight_scale" in parts
+            return "weight_scale" in parts or ("weight_scale_inv" in parts and self._declared.rotates)
         return any(scheme.codes == "weight" and scheme.scale in parts for scheme in self._declared.schemes)
 
     def _by_schemes(self, module: Module, parts: _Parts, input_first: bool) -> list[dict[str, Axes]]:

@@ -53,6 +53,10 @@ class Declared(NamedTuple):
     obstacle: str = ""
     """Why none of its schemes can be cut. That does not stop a load that cuts nothing."""
 
+    @property
+    def rotates(self) -> bool:
+        return self.obstacle == _ROTATED
+
 
 def declared(config: Config) -> Declared:
     method = config.quantization.text("quant_method").lower()
