@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,7 @@ def with_quantization(config: Config, tensors: Mapping[str, LazyTensor], folder:
     own, method = config.quantization.values, config.quantization.text("quant_method")
     if folder and method in ("", "modelopt") and (settings := modelopt_settings(folder)).get("quant_algo"):
         if any(name.endswith("weight_scale") for name in tensors):  # or the file was left over from other weights
-            return _with_settings(config, {**settings.values, **own, "quant_method": "modelopt"})
+            return config.changed(quantization_config={**settings.values, **own, "quant_method": "modelopt"})
     if method not in ("", *_FILES.values()):
         return config
     merged: dict[str, Any] = {}
@@ -34,11 +33,7 @@ def with_quantization(config: Config, tensors: Mapping[str, LazyTensor], folder:
         for key, value in source.items():
             if value is not None:
                 merged.setdefault(_SPELLINGS.get(key, key), value)
-    return _with_settings(config, merged) if "bits" in merged else config
-
-
-def _with_settings(config: Config, settings: dict[str, Any]) -> Config:
-    return replace(config, values={**config.values, "quantization_config": settings})
+    return config.changed(quantization_config=merged) if "bits" in merged else config
 
 
 def restore_fp8(tensors: dict[str, LazyTensor], config: Config) -> None:
